@@ -108,7 +108,7 @@ void RecordStream(py::handle self, py::handle stream_or_none) {
 void FreeBuffer(py::handle self) {
   Buffer& buffer = BufferBox::Of(self);
   buffer.freed = true;
-  if (buffer.pins == 0) buffer.Release();
+  if (buffer.pins == 0) buffer.ReturnBlock();
 }
 
 py::object View(py::handle self, py::handle dtype, py::handle shape) {
@@ -157,7 +157,7 @@ BufferPin::BufferPin(py::handle buffer) : object_(py::reinterpret_borrow<py::obj
 }
 
 BufferPin::~BufferPin() {
-  if (--buffer().pins == 0 && buffer().freed && !InForkedChild()) buffer().Release();
+  if (--buffer().pins == 0 && buffer().freed && !InForkedChild()) buffer().ReturnBlock();
 }
 
 void BufferPin::RecordStream(const std::shared_ptr<GpuStream>& stream) const {

@@ -56,8 +56,8 @@ struct Buffer {
   bool lent = false;
   bool pinned_for_good = false;
 
-  ~Buffer() { Release(); }
-  void Release() noexcept {
+  ~Buffer() { ReturnBlock(); }
+  void ReturnBlock() noexcept {
     if (!memory) return;
     if (lent) [[unlikely]] {
       // A free records on the consumers' streams, which their atexit hooks may have destroyed.

@@ -180,7 +180,7 @@ std::size_t Allocator::Trim() {
       const Heap::IdlePages idle = heap_->FindIdlePages();
       released_bytes += heap_->Release(idle.settled);
       if (rounds_left > 0) {
-        work = heap_->CloseUnsettled(idle);
+        work = heap_->WithholdUnsettled(idle);
         AddTickets(work, heap_->order().PendingWork());
       }
     }

@@ -75,9 +75,9 @@ Heap::Attempt Heap::Search(Lane& lane, GpuStream& stream, std::size_t size, bool
   supply.movable = idle.settled;
   if (got(TakeWithPages(lane, size, supply))) return attempt;
   supply.movable = idle.all;
-  if (MakePlan(lane, size, supply)) attempt.wait_for = CloseUnsettled(idle);
+  if (FindMoves(lane, size, supply)) attempt.wait_for = WithholdUnsettled(idle);
   supply.card_bytes = SIZE_MAX;
-  attempt.card_ran_out = MakePlan(lane, size, supply).has_value();
+  attempt.card_ran_out = FindMoves(lane, size, supply).has_value();
   return attempt;
 }
 
@@ -92,16 +92,17 @@ Allocation Heap::TakeAnyBacked(Lane& lane, std::size_t size) {
   return {Take(lane, {hole, *offset}, size), pages_->Translate({*offset, *offset + size})};
 }
 
-std::optional<Plan> Heap::MakePlan(const Lane& lane, std::size_t size, const Supply& supply) const {
+std::optional<PageMoves> Heap::FindMoves(const Lane& lane, std::size_t size,
+                                         const Supply& supply) const {
   const std::size_t offset = blocks_.Find(lane, size).offset;
-  return pages_->MakePlan({offset, offset + size}, blocks_.Tail(lane).offset, supply);
+  return pages_->FindMoves({offset, offset + size}, blocks_.Tail(lane).offset, supply);
 }
 
 Allocation Heap::TakeWithPages(Lane& lane, std::size_t size, Supply& supply) {
-  const std::optional<Plan> plan = MakePlan(lane, size, supply);
-  if (!plan) return {};
+  const std::optional<PageMoves> moves = FindMoves(lane, size, supply);
+  if (!moves) return {};
   try {
-    pages_->Carry(*plan, size);
+    pages_->MovePages(*moves, size);
   } catch (const CardFull& full) {
     // Not all that the driver calls free can be had. The pages that were evicted are spares now.
     supply.card_bytes = std::min(supply.card_bytes, full.granted_bytes);
@@ -111,7 +112,7 @@ Allocation Heap::TakeWithPages(Lane& lane, std::size_t size, Supply& supply) {
   }
   NotePeak();
   Spot spot = blocks_.Find(lane, size);
-  if (spot.offset != plan->offset) spot = {nullptr, plan->offset};
+  if (spot.offset != moves->offset) spot = {nullptr, moves->offset};
   return {Take(lane, spot, size), pages_->Translate({spot.offset, spot.offset + size})};
 }
 
@@ -120,7 +121,8 @@ void Heap::GuardLentPages() {
   if (lent_.end == 0) return;
   const Tickets work = order_.WorkOnGpu(context_);
   for (auto& [offset, page] : pages_->mapped()) {
-    if (!page.closed && lent_.Overlaps({offset, offset + page.size})) AddTickets(page.guard, work);
+    if (!page.withheld && lent_.Overlaps({offset, offset + page.size}))
+      AddTickets(page.guard, work);
   }
   lent_ = kNothing;
 }
@@ -137,7 +139,7 @@ Heap::IdlePages Heap::FindIdlePages() {
     AddTickets(work, page.guard);
     const Block* block = first;
     for (; block->free && block->offset < range.end; block = block->after) {
-      if (!page.closed) AddTicket(work, LaneOf(*block), block->epoch);
+      if (!page.withheld) AddTicket(work, LaneOf(*block), block->epoch);
     }
     if (block != blocks_.top() && block->offset < range.end) continue;
     if (!AllSealed(work)) continue;  // nobody can wait for a stream that is capturing
@@ -148,13 +150,13 @@ Heap::IdlePages Heap::FindIdlePages() {
   return idle;
 }
 
-Tickets Heap::CloseUnsettled(const IdlePages& idle) {
+Tickets Heap::WithholdUnsettled(const IdlePages& idle) {
   Tickets work;
   for (std::size_t i = 0; i < idle.all.size(); ++i) {
     const auto page = pages_->mapped().find(idle.all[i].begin);
     if (idle.work[i].empty() || page == pages_->mapped().end()) continue;
     page->second.guard = idle.work[i];
-    page->second.closed = true;
+    page->second.withheld = true;
     AddTickets(work, idle.work[i]);
   }
   pages_->Reindex();
@@ -163,7 +165,7 @@ Tickets Heap::CloseUnsettled(const IdlePages& idle) {
 
 void Heap::RemoveWaiter() {
   if (--waiters_ > 0) return;
-  for (auto& [offset, page] : pages_->mapped()) page.closed = false;
+  for (auto& [offset, page] : pages_->mapped()) page.withheld = false;
   pages_->Reindex();
 }
 

@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "memory/allocator.hpp"
-#include "memory/pages.hpp"
+#include "memory/order/stream_order.hpp"
+#include "memory/pages/pages.hpp"
 #include "memory/spin_lock.hpp"
-#include "memory/stream_order.hpp"
 
 namespace gpustream {
 
@@ -53,8 +53,8 @@ class Heap {
   };
   IdlePages FindIdlePages();
   // Keeps new blocks off the pages that work can still touch. Returns that work.
-  Tickets CloseUnsettled(const IdlePages& idle);
-  // Pages stay closed until the last waiter leaves.
+  Tickets WithholdUnsettled(const IdlePages& idle);
+  // Pages stay withheld until the last waiter leaves.
   void AddWaiter() noexcept { ++waiters_; }
   void RemoveWaiter();
 
@@ -101,7 +101,8 @@ class Heap {
   Attempt Search(Lane& lane, GpuStream& stream, std::size_t size, bool insist);
   Allocation TakeAnyBacked(Lane& lane, std::size_t size);
   Allocation TakeWithPages(Lane& lane, std::size_t size, Supply& supply);
-  std::optional<Plan> MakePlan(const Lane& lane, std::size_t size, const Supply& supply) const;
+  std::optional<PageMoves> FindMoves(const Lane& lane, std::size_t size,
+                                     const Supply& supply) const;
   void GuardLentPages();
 
   Context& context_;

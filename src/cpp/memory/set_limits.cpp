@@ -131,7 +131,7 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
       const std::size_t in_use_bytes = heap.stats().in_use_bytes;
       Tickets work;
       if (in_use_bytes <= change.new_capacity()) {
-        work = ChooseSurplus(change, idle.all) ? heap.CloseUnsettled(idle)
+        work = ChooseSurplus(change, idle.all) ? heap.WithholdUnsettled(idle)
                                                : heap.order().PendingWork();
       }
       if (!waiter.Expect(std::move(work))) {

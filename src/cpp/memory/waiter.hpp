@@ -8,7 +8,7 @@
 
 namespace gpustream {
 
-// A thread that may close a heap's pages and wait for the work on them. Use it without the lock.
+// A thread that may withhold a heap's pages and wait for the work on them. Use it without the lock.
 class Waiter {
  public:
   explicit Waiter(Heap& heap) noexcept : heap_(heap) {}

@@ -61,7 +61,7 @@ bool ConfigureHost(const GpustreamSimGpu* gpus, int count, const GpustreamSimDri
 
 void ReleaseHold(void* stream) {
   const LockedHost host;
-  host->scheduler.Release(AsNumber(stream));
+  host->scheduler.LetRun(AsNumber(stream));
   host->changed.notify_all();
 }
 

@@ -67,7 +67,7 @@ void Scheduler::Drop(const Hardware* hardware) {
   Settle();
 }
 
-void Scheduler::Release(std::uint64_t stream) {
+void Scheduler::LetRun(std::uint64_t stream) {
   if (const auto hold = holds_.find(stream); hold != holds_.end()) holds_.erase(hold);
   Settle();
 }

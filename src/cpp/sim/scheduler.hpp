@@ -79,7 +79,7 @@ class Scheduler {
   void Drop(const Hardware* hardware);
 
   void Hold(std::uint64_t stream) { holds_.insert(stream); }
-  void Release(std::uint64_t stream);
+  void LetRun(std::uint64_t stream);
   void Seed(std::uint64_t seed) { random_.seed(seed); }
   void SetManual(bool manual, bool move_data);
 

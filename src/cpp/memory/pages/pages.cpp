@@ -1,4 +1,4 @@
-#include "memory/pages.hpp"
+#include "memory/pages/pages.hpp"
 
 namespace gpustream {
 
@@ -10,27 +10,27 @@ std::optional<std::size_t> Pages::FindBacked(Range hole, std::size_t size) const
   return std::nullopt;
 }
 
-void Pages::Carry(const Plan& plan, std::size_t size) {
+void Pages::MovePages(const PageMoves& moves, std::size_t size) {
   const ContextScope scope(context_);
   const std::size_t reserved_before = reserved_;
-  Evict(plan.evict);
+  Evict(moves.evict);
   try {
     if (backing_ == Backing::kRegions) {  // a region cannot move
       while (ReleaseSpare(0)) continue;
     }
-    CreateMissing(plan.map);
-    MapAll(plan.map);
-    Open({plan.offset, plan.offset + size});
+    CreateMissing(moves.map);
+    MapAll(moves.map);
+    Open({moves.offset, moves.offset + size});
   } catch (...) {
     CleanUp([&] {
-      Evict(plan.map);
+      Evict(moves.map);
       while (ReleaseSpare(growing_ ? reserved_before : capacity_)) continue;
       Fill();
       if (backing_ == Backing::kRegions) MapSpares();
     });
     throw;
   }
-  if (backing_ == Backing::kVirtualMemory) remaps_ += plan.evict.size();
+  if (backing_ == Backing::kVirtualMemory) remaps_ += moves.evict.size();
 }
 
 void Pages::CreateMissing(std::span<const Range> pages) {
@@ -79,7 +79,7 @@ void Pages::Open(Range range) {
     if (!first->second.accessible) GrantAccess(stretch);
     for (auto opened = first; opened != page; ++opened) {
       opened->second.accessible = true;
-      opened->second.closed = false;
+      opened->second.withheld = false;
     }
   }
   Reindex();
@@ -90,7 +90,7 @@ void Pages::Evict(std::span<const Range> pages) {
   const ContextScope scope(context_);
   for (const Range range : pages) {
     if (const auto page = mapped_.find(range.begin); page != mapped_.end()) {
-      page->second.closed = true;
+      page->second.withheld = true;
     }
   }
   Reindex();
@@ -148,7 +148,7 @@ void Pages::Reindex() {
   first_run_ = {};
   runs_.clear();
   for (const auto& [offset, page] : mapped_) {
-    if (page.closed || !page.accessible) continue;
+    if (page.withheld || !page.accessible) continue;
     // Two regions are two allocations, even if their addresses happen to touch.
     if (backing_ == Backing::kRegions || runs_.empty() || runs_.back().range.end != offset) {
       runs_.push_back({{offset, offset}, page.address});

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "memory/blocks.hpp"
-#include "memory/stream_hold.hpp"
+#include "memory/order/stream_hold.hpp"
 
 namespace gpustream {
 
-// A free only notes the lane's current epoch. Seal ends the epoch with an event, once somebody
-// needs to know when the work behind those frees is done.
+// A free only notes the lane's current epoch. SealWithEvent ends the epoch with an event, once
+// somebody needs to know when the work behind those frees is done.
 //
 // A lane outlives its stream, and a handle may come back as another stream. So a lane that does
 // not hold its stream has no open epoch, and whoever brings the handle first follows its old work.
@@ -50,7 +50,7 @@ class Lane : public FreeList, public std::enable_shared_from_this<Lane> {
   // The same for a stream that may be gone afterwards. Zero if it is capturing.
   std::uint64_t StampNow(GpuStream& stream);
   // Ends the open epoch, unless the stream is capturing.
-  void Seal();
+  void SealWithEvent();
   // Learns which sealed epochs have passed.
   void Poll();
   // Later work on `stream` waits for a sealed epoch; the host does not.

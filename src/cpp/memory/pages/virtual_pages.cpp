@@ -3,7 +3,7 @@
 // The range is cut into slots of one page each. A limit is seldom a whole number of pages, so its
 // remainder is held as granules, the smallest pages that the driver has. They go under a block only
 // when no full page is left, and their slot then takes nothing but granules until it empties.
-#include "memory/pages.hpp"
+#include "memory/pages/pages.hpp"
 
 namespace gpustream {
 namespace {
@@ -39,7 +39,7 @@ class VirtualPages final : public Pages {
   void TryMapping() {
     set_limit(granularity_);
     try {
-      Carry({0, {}, {{0, granularity_}}}, granularity_);
+      MovePages({0, {}, {{0, granularity_}}}, granularity_);
     } catch (const CardFull&) {
       return;
     } catch (...) {
@@ -49,36 +49,36 @@ class VirtualPages final : public Pages {
     ReleaseAll();
   }
 
-  std::optional<Plan> MakePlan(Range wanted, std::size_t tail,
-                               const Supply& supply) const override {
+  std::optional<PageMoves> FindMoves(Range wanted, std::size_t tail,
+                                     const Supply& supply) const override {
     for (const std::size_t offset : {wanted.begin, tail, RoundUp(tail, page_size_)}) {
-      if (auto plan = PlanAt({offset, offset + wanted.size()}, supply, false)) return plan;
+      if (auto moves = MovesAt({offset, offset + wanted.size()}, supply, false)) return moves;
     }
     const std::size_t offset = RoundUp(tail, page_size_);
-    return PlanAt({offset, offset + wanted.size()}, supply, true);
+    return MovesAt({offset, offset + wanted.size()}, supply, true);
   }
 
  private:
   // With `repack`, a full page that juts out past the block's end makes way for granules.
-  std::optional<Plan> PlanAt(Range block, const Supply& supply, bool repack) const {
+  std::optional<PageMoves> MovesAt(Range block, const Supply& supply, bool repack) const {
     if (block.end > span_) return std::nullopt;
-    Plan plan{block.begin, {}, {}};
+    PageMoves moves{block.begin, {}, {}};
     std::vector<Range> movable;
     std::size_t pages = spares_.count(page_size_);
     std::size_t granules = 0;
     if (page_size_ != granularity_) granules = spares_.count(granularity_);
     for (const Range page : supply.movable) {
       if (page.size() != page_size_) {  // always evicted, which frees its slot for a full page
-        plan.evict.push_back(page);
+        moves.evict.push_back(page);
         ++granules;
       } else if (!page.Overlaps(block)) {
         movable.push_back(page);
       } else if (repack && page.end > block.end) {
-        plan.evict.push_back(page);
+        moves.evict.push_back(page);
         ++pages;
       }
     }
-    const std::vector<Range> evicted = plan.evict;
+    const std::vector<Range> evicted = moves.evict;
     const auto stays = [&](const auto& page) {
       return !std::ranges::binary_search(evicted, page.first, {}, &Range::begin);
     };
@@ -91,7 +91,7 @@ class VirtualPages final : public Pages {
       } else if (new_bytes >= size) {
         new_bytes -= size;
       } else if (size == page_size_ && !movable.empty()) {
-        plan.evict.push_back(movable.back());
+        moves.evict.push_back(movable.back());
         movable.pop_back();
       } else {
         return false;
@@ -105,17 +105,17 @@ class VirtualPages final : public Pages {
       const auto last = mapped_.lower_bound(slot + page_size_);
       if (first != last && first->second.size == page_size_ && stays(*first)) continue;
       if (std::none_of(first, last, stays) && draw(pages, page_size_)) {
-        plan.map.push_back({slot, slot + page_size_});
+        moves.map.push_back({slot, slot + page_size_});
         continue;
       }
       for (std::size_t offset = std::max(slot, RoundDown(block.begin, granularity_));
            offset < std::min(slot + page_size_, block.end); offset += granularity_) {
         if (const auto page = mapped_.find(offset); page != mapped_.end() && stays(*page)) continue;
         if (!draw(granules, granularity_)) return std::nullopt;
-        plan.map.push_back({offset, offset + granularity_});
+        moves.map.push_back({offset, offset + granularity_});
       }
     }
-    return plan;
+    return moves;
   }
 
   std::size_t NextFillSize() const override {

@@ -1,4 +1,4 @@
-#include "memory/stream_hold.hpp"
+#include "memory/order/stream_hold.hpp"
 
 #include <mutex>
 #include <unordered_map>

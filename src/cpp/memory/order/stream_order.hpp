@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "memory/lane.hpp"
+#include "memory/order/lane.hpp"
 
 namespace gpustream {
 
@@ -29,7 +29,7 @@ class StreamOrder {
     if ((block->marks & kHasUses) != 0) [[unlikely]] {
       FreeAfterUses(block);
     } else {
-      Release(block, LaneOf(*block).Stamp());
+      PutBack(block, LaneOf(*block).Stamp());
     }
   }
 
@@ -70,7 +70,7 @@ class StreamOrder {
     Tickets uses;
   };
 
-  void Release(Block* block, std::uint64_t epoch) noexcept {
+  void PutBack(Block* block, std::uint64_t epoch) noexcept {
     --LaneOf(*block).live_blocks;
     blocks_.Put(block, epoch);
   }

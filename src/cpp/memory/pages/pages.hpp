@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "memory/allocator.hpp"
-#include "memory/lane.hpp"
+#include "memory/order/lane.hpp"
 
 namespace gpustream {
 
@@ -18,25 +18,25 @@ struct Page {
   std::uint64_t handle = 0;  // a physical handle, or a region's address
   CUdeviceptr address = 0;
   bool accessible = false;
-  // No new block may lie on a closed page, so `guard` is all the work that can still touch it.
-  bool closed = false;
+  // No new block may lie on a withheld page, so `guard` is all the work that can still touch it.
+  bool withheld = false;
   Tickets guard;
 };
 
-// What a plan may draw on besides the spare pages.
+// What moves may draw on besides the spare pages.
 struct Supply {
   std::size_t card_bytes = 0;
   std::vector<Range> movable;  // pages under no live block, in order
 };
 
 // How to put memory under a block at `offset`.
-struct Plan {
+struct PageMoves {
   std::size_t offset = 0;
   std::vector<Range> evict;
   std::vector<Range> map;  // a page each, in order
 };
 
-// The driver had no memory for a page, after giving `granted_bytes` for the same plan.
+// The driver had no memory for a page, after giving `granted_bytes` for the same block.
 struct CardFull : OutOfMemoryError {
   explicit CardFull(std::size_t granted)
       : OutOfMemoryError("the card ran out of memory"), granted_bytes(granted) {}
@@ -76,10 +76,10 @@ class Pages {
   std::optional<std::size_t> FindBacked(Range hole, std::size_t size) const noexcept;
 
   // For a block at `wanted` or, failing that, at `tail` or above.
-  virtual std::optional<Plan> MakePlan(Range wanted, std::size_t tail,
-                                       const Supply& supply) const = 0;
-  // Afterwards the plan's block of `size` bytes lies on open pages. May throw CardFull.
-  void Carry(const Plan& plan, std::size_t size);
+  virtual std::optional<PageMoves> FindMoves(Range wanted, std::size_t tail,
+                                             const Supply& supply) const = 0;
+  // Afterwards the block of `size` bytes lies on open pages. May throw CardFull.
+  void MovePages(const PageMoves& moves, std::size_t size);
 
   // Turns pages into spares.
   void Evict(std::span<const Range> pages);
@@ -92,7 +92,7 @@ class Pages {
   // Call it before destruction.
   void ReleaseAll() noexcept;
 
-  // Call Reindex after closing or opening pages.
+  // Call Reindex after a change to `withheld`.
   std::map<std::size_t, Page>& mapped() noexcept { return mapped_; }
   void Reindex();
 

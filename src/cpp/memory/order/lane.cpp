@@ -1,4 +1,4 @@
-#include "memory/lane.hpp"
+#include "memory/order/lane.hpp"
 
 #include <algorithm>
 
@@ -14,7 +14,7 @@ void Lane::Attach(const std::shared_ptr<GpuStream>& stream) {
 }
 
 void Lane::Detach() {
-  Seal();
+  SealWithEvent();
   if (!IsSealed(stamped_)) return;
   attached_ = nullptr;
   held_.reset();
@@ -37,7 +37,7 @@ std::uint64_t Lane::StampNow(GpuStream& stream) {
   return stamped_ = sealed_ = epoch;
 }
 
-void Lane::Seal() {
+void Lane::SealWithEvent() {
   if (!IsSealed(stamped_)) StampNow(*held_->stream());
 }
 

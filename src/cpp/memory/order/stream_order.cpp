@@ -1,4 +1,4 @@
-#include "memory/stream_order.hpp"
+#include "memory/order/stream_order.hpp"
 
 #include <algorithm>
 
@@ -124,7 +124,7 @@ void StreamOrder::FreeAfter(Block* block, const Uses& uses) {
     follow(lane, epoch);
   }
   if (AllPassed(pending.uses)) {
-    Release(block, pending.epoch);
+    PutBack(block, pending.epoch);
   } else {
     pending_.push_back(std::move(pending));
   }
@@ -140,19 +140,19 @@ void StreamOrder::FreeAfterUses(Block* block) noexcept {
   }
   for (const auto& lane : uses.mapped().lanes) --lane->recorded_blocks;
   for (; !pending_.empty() && AllPassed(pending_.front().uses); pending_.pop_front()) {
-    Release(pending_.front().block, pending_.front().epoch);
+    PutBack(pending_.front().block, pending_.front().epoch);
   }
 }
 
 void StreamOrder::Refresh(const Lane* except) {
   for (const auto& lane : lanes_) {
     if (lane.get() == except) continue;
-    lane->Seal();
+    lane->SealWithEvent();
     lane->Poll();
   }
   std::erase_if(pending_, [&](const Pending& pending) {
     if (!AllPassed(pending.uses)) return false;
-    Release(pending.block, pending.epoch);
+    PutBack(pending.block, pending.epoch);
     return true;
   });
 }

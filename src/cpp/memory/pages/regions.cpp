@@ -1,5 +1,5 @@
 // The fallback without virtual memory: each page is a cuMemAlloc region of its own size.
-#include "memory/pages.hpp"
+#include "memory/pages/pages.hpp"
 
 namespace gpustream {
 namespace {
@@ -11,28 +11,28 @@ class Regions final : public Pages {
   explicit Regions(const Context& context)
       : Pages(context, Backing::kRegions, kGranularity, kGranularity) {}
 
-  std::optional<Plan> MakePlan(Range wanted, std::size_t tail,
-                               const Supply& supply) const override {
+  std::optional<PageMoves> FindMoves(Range wanted, std::size_t tail,
+                                     const Supply& supply) const override {
     if (const auto after = mapped_.upper_bound(wanted.begin); after != mapped_.begin()) {
       const auto& [offset, region] = *std::prev(after);
-      if (wanted.end <= offset + region.size) return Plan{wanted.begin, {}, {}};
+      if (wanted.end <= offset + region.size) return PageMoves{wanted.begin, {}, {}};
     }
     const std::size_t needed = RoundUp(wanted.size(), kGranularity);
     std::size_t room = std::min(headroom(), supply.card_bytes) + spare_bytes();
-    Plan plan{RoundUp(tail, kGranularity), {}, {}};
-    if (room < needed) plan.evict = supply.movable;
-    for (const Range region : plan.evict) room += region.size();
+    PageMoves moves{RoundUp(tail, kGranularity), {}, {}};
+    if (room < needed) moves.evict = supply.movable;
+    for (const Range region : moves.evict) room += region.size();
     if (room < needed) return std::nullopt;
 
     for (const auto& [offset, region] : mapped_) {
-      if (!std::ranges::binary_search(plan.evict, offset, {}, &Range::begin)) {
-        plan.offset = std::max(plan.offset, offset + region.size);
+      if (!std::ranges::binary_search(moves.evict, offset, {}, &Range::begin)) {
+        moves.offset = std::max(moves.offset, offset + region.size);
       }
     }
     // Growing by a quarter keeps the regions few.
     const std::size_t size = growing() ? std::clamp(reserved() / 4, needed, room) : room;
-    plan.map.push_back({plan.offset, plan.offset + RoundDown(size, kGranularity)});
-    return plan;
+    moves.map.push_back({moves.offset, moves.offset + RoundDown(size, kGranularity)});
+    return moves;
   }
 
  private:
