@@ -18,6 +18,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64
 import gpustream
 from gpustream import Runtime, Slice
 from gpustream.runtime.core import core
+from gpustream.runtime.device import resources_of
 from gpustream.runtime.live import read_sm_ids
 from gpustream.runtime.machine import Machine
 
@@ -76,7 +77,7 @@ def card() -> Iterator[str]:
     how = "an estimate" if before.free_is_estimate else "from NVML"
     yield f"total {before.total_bytes}; free before a context {before.free_bytes} ({how})"
     with Runtime() as runtime:
-        held = runtime[0]._open
+        held = resources_of(runtime[0])
         yield f"free with a context {held.context.read_free_bytes()}"
         yield f"priority range {held.context.priority_range}"
         memory = held.memory
@@ -115,7 +116,7 @@ def remainder() -> Iterator[str]:
 def partitions() -> Iterator[str]:
     with Runtime([Slice("64MiB", sms=32), Slice("64MiB")]) as runtime:
         for device in runtime:
-            ids = read_sm_ids(device, core.load_kernels(device._open.context))
+            ids = read_sm_ids(device, core.load_kernels(resources_of(device).context))
             yield f"{device.name} was granted {device.sm_count} SMs and ran on {sorted(ids)}"
         driver = RawDriver(runtime)
         event = driver.make("EventCreate", 0)
@@ -137,7 +138,7 @@ def mapping_times() -> Iterator[str]:
                 call: round(statistics.median(r[call] for r in rounds)) for call in rounds[0]
             }
             yield f"median microseconds for {nbytes // MIB} MiB: {medians}"
-        kernels = core.load_kernels(device._open.context)
+        kernels = core.load_kernels(resources_of(device).context)
         kernels.spin(device.stream, 1)
         device.synchronize()
         kernels.spin(device.stream, BUSY_US)

@@ -10,6 +10,7 @@ import textwrap
 
 from gpustream import Slice
 from gpustream.runtime.core import core
+from gpustream.runtime.device import resources_of
 from gpustream.runtime.simulator import Simulator, library_file
 
 MIB = 1 << 20
@@ -41,7 +42,7 @@ def call_driver(runtime, name, version, *arguments):
 @contextlib.contextmanager
 def busy(runtime, stream, device=None):
     """Keeps `stream` busy: by a hold on the simulator, by a long kernel on a GPU."""
-    kernels = core.load_kernels((device or runtime.devices[0])._open.context)
+    kernels = core.load_kernels(resources_of(device or runtime.devices[0]).context)
     kernels.spin(stream, 1)  # the first launch may stall other streams
     stream.synchronize()
     with runtime.simulator.hold(stream) if runtime.simulator else contextlib.nullcontext():

@@ -9,15 +9,15 @@ import pytest
 import gpustream
 from gpustream import Slice
 from gpustream.runtime.core import core
-from gpustream.runtime.pacing import pacer_of
+from gpustream.runtime.device import resources_of
 
 US = 1000
 
 
 def job(device, blocks, block_us):
-    work = core.Work(device._open.context)
+    work = core.Work(resources_of(device).context)
     work.add_spin(blocks, block_us * US)
-    return work, device.stream, pacer_of(device)
+    return work, device.stream, resources_of(device).pacer
 
 
 @pytest.fixture

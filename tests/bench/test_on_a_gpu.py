@@ -7,6 +7,7 @@ import pytest
 
 from gpustream import Slice, bench
 from gpustream.runtime.core import core
+from gpustream.runtime.device import resources_of
 from support import contents
 
 
@@ -16,7 +17,7 @@ def test_the_bandwidth_kernel_copies_its_range_and_no_more(runtime):
     source, target = device.allocate(nbytes), device.allocate(nbytes + 16)
     source.copy_from(data)
     target.fill(0)
-    work = core.Work(device._open.context)
+    work = core.Work(resources_of(device).context)
     work.add_bandwidth(target.ptr, source.ptr, nbytes)
     work.enqueue(device.stream)
     assert contents(target) == data + bytes(16)
@@ -25,7 +26,7 @@ def test_the_bandwidth_kernel_copies_its_range_and_no_more(runtime):
 @pytest.mark.parametrize("block_us", [20, 100, 2000])
 def test_a_cards_worth_of_spinning_blocks_is_one_wave(runtime, block_us):
     device, waves = runtime["batch"], 10
-    work = core.Work(device._open.context)
+    work = core.Work(resources_of(device).context)
     work.add_spin(waves * device.sm_count * work.blocks_per_sm, block_us * 1000)
     start, end, times_us = device.create_event(timing=True), device.create_event(timing=True), []
     for _ in range(5):

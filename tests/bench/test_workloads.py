@@ -10,6 +10,7 @@ import pytest
 import gpustream
 from gpustream import bench
 from gpustream.interop import scope
+from gpustream.runtime.device import resources_of
 from support import contents
 
 pytestmark = pytest.mark.usefixtures("no_libraries")
@@ -38,7 +39,7 @@ def test_set_up_runs_once_an_arm_inside_use_on_the_arms_streams_and_the_devices_
     def workload(device):
         assert scope._thread.blocks[-1].stream is device.stream
         assert device.stream.priority == device.create_stream().priority == device.priority
-        assert device._open.lender.owns(device.stream)  # which is how PyTorch is charged
+        assert resources_of(device).lender.owns(device.stream)  # which is how PyTorch is charged
         with pytest.raises(gpustream.OutOfMemoryError):
             device.allocate(runtime[device.label].memory_limit_bytes + 1)
         seen[device.label].append(device)

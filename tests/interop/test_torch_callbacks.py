@@ -16,6 +16,7 @@ import pytest
 from gpustream import ConfigError, OutOfMemoryError, Runtime, Slice
 from gpustream.interop.torch import uncapped_memory_stats
 from gpustream.runtime.core import core
+from gpustream.runtime.device import resources_of
 from support import MIB, fresh_host, leaks, run_python
 
 
@@ -162,7 +163,9 @@ def test_record_use_leaves_a_pools_segment_to_pytorch(torch, lending):
     serve = lending["serve"]
     tensor = torch.allocate(MIB, serve.stream)
     segment = torch.allocate(2 * MIB, serve.stream, kind="allocate_segment")
-    found = [serve._open.lender.record_use(each + 8, serve.stream) for each in (tensor, segment)]
+    found = [
+        resources_of(serve).lender.record_use(each + 8, serve.stream) for each in (tensor, segment)
+    ]
     assert found == [True, False]
     torch.free(tensor)
     torch.free(segment)
@@ -210,7 +213,9 @@ def test_close_releases_a_pools_segments_though_a_workspace_stays(torch, lending
     batch = lending["batch"]
     workspace = torch.allocate(2 * MIB, batch.stream, kind="allocate_segment")
     segment = torch.allocate(100 * MIB, batch.stream, kind="allocate_segment")
-    weakref.finalize(batch._open.lender, torch.free, segment)  # when the pools are destroyed
+    weakref.finalize(
+        resources_of(batch).lender, torch.free, segment
+    )  # when the pools are destroyed
     lending.close()
     assert leaks(lending.simulator)["device_bytes"] < 10 * MIB
     torch.free(workspace)

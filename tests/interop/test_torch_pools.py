@@ -4,7 +4,8 @@ import weakref
 
 import pytest
 
-from gpustream.interop.torch_pools import Pools
+from gpustream.interop.torch.pools import Pools
+from gpustream.runtime.device import resources_of
 
 
 class Pool:
@@ -12,7 +13,7 @@ class Pool:
 
 
 def test_a_pool_has_one_borrower_at_a_time_and_is_used_again(lending):
-    pools, (serve, batch) = Pools(), (device._open.lender for device in lending)
+    pools, (serve, batch) = Pools(), (resources_of(device).lender for device in lending)
     with pools._borrow(serve, Pool) as first, pools._borrow(serve, Pool) as second:
         assert first is not second
     with pools._borrow(serve, Pool) as again, pools._borrow(batch, Pool) as another:
@@ -23,11 +24,11 @@ def test_a_pool_has_one_borrower_at_a_time_and_is_used_again(lending):
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_closed_devices_pools_go_once_no_pool_is_in_use(lending, sim_runtime, fails):
     pools = Pools()
-    with pools._borrow(lending["serve"]._open.lender, Pool) as pool:
+    with pools._borrow(resources_of(lending["serve"]).lender, Pool) as pool:
         alive = weakref.ref(pool)
     del pool
     try:
-        with pools._borrow(sim_runtime["serve"]._open.lender, Pool):
+        with pools._borrow(resources_of(sim_runtime["serve"]).lender, Pool):
             lending.close()
             assert alive() is not None
             if fails:
@@ -39,7 +40,7 @@ def test_a_closed_devices_pools_go_once_no_pool_is_in_use(lending, sim_runtime, 
 
 def test_close_destroys_the_pools_at_once_when_none_is_in_use(lending):
     pools = Pools()
-    with pools._borrow(lending["serve"]._open.lender, Pool) as pool:
+    with pools._borrow(resources_of(lending["serve"]).lender, Pool) as pool:
         alive = weakref.ref(pool)
     del pool
     assert alive() is not None

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 import gpustream
 from gpustream import Slice
 from gpustream.runtime.core import core
+from gpustream.runtime.device import resources_of
 from gpustream.runtime.live import read_sm_ids
 from support import contents, fresh_host, leaks
 
 
 def sm_ids(device):
-    return read_sm_ids(device, core.load_kernels(device._open.context))
+    return read_sm_ids(device, core.load_kernels(resources_of(device).context))
 
 
 def test_partitions_are_disjoint_and_the_others_share_the_rest(open_runtime):
@@ -46,8 +47,8 @@ def test_events_stay_in_their_partition(open_runtime):
 def test_a_partition_outlasts_its_work_and_waits_without_the_gil(open_simulated):
     host = fresh_host()
     runtime = open_simulated([Slice("8MiB", sms=8)], simulate=host)
-    last_reference = [runtime[0]._open.context]
-    kernels = core.load_kernels(runtime._opening.contexts[0])
+    last_reference = [resources_of(runtime[0]).context]
+    kernels = core.load_kernels(resources_of(runtime[0]).card.context)
     with ThreadPoolExecutor(1) as thread, host.hold():
         kernels.spin(runtime[0].stream, 1)
         runtime.close()

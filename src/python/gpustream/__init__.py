@@ -16,10 +16,10 @@ TYPE_CHECKING = False  # spares the cost of importing typing
 if TYPE_CHECKING:
     from gpustream._core import Buffer, Event, HostBuffer, Stream
     from gpustream.config import dump_config, load_config, parse_config
+    from gpustream.interop.torch.layers import pace_layers
     from gpustream.planning import Finding, GpuDescription, Plan, PlannedDevice, Slice, plan
     from gpustream.runtime.device import VirtualDevice
     from gpustream.runtime.hardware import list_gpus
-    from gpustream.runtime.pacing import pace_layers
     from gpustream.runtime.runtime import Runtime
 
     __version__: str
@@ -56,11 +56,11 @@ __all__ = [
 # Names load on first use, so that importing the package costs neither protobuf nor the core.
 _NAMES_BY_MODULE = {
     "config": ("dump_config", "load_config", "parse_config"),
+    "interop.torch.layers": ("pace_layers",),
     "planning": ("Finding", "GpuDescription", "Plan", "PlannedDevice", "Slice", "plan"),
     "runtime.core": ("Buffer", "Event", "HostBuffer", "Stream"),
     "runtime.device": ("VirtualDevice",),
     "runtime.hardware": ("list_gpus",),
-    "runtime.pacing": ("pace_layers",),
     "runtime.runtime": ("Runtime",),
 }
 _SUBPACKAGES = ("bench", "graph", "interop")

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import math
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpustream.bench.report import LeftOut, Note
 from gpustream.errors import ConfigError, ConflictError, DriverError
 from gpustream.runtime.claims import device_title
-from gpustream.runtime.core import core
-from gpustream.runtime.device import VirtualDevice
+from gpustream.runtime.device import VirtualDevice, detach, resources_of
 
 if TYPE_CHECKING:
     from gpustream._core import Context
-    from gpustream.runtime.device import _Open
+    from gpustream.runtime.resources import Resources
     from gpustream.runtime.runtime import Runtime
 
 NAMES = ("alone", "equal", "priority", "inverted", "paced", "partition")
@@ -28,19 +24,18 @@ REQUEST_SHARE = 0.2
 class ArmDevice(VirtualDevice):
     """A device as one arm has it: its own memory and cap, with the arm's priority and SMs."""
 
-    def __init__(self, device: VirtualDevice, held: _Open, priority: int, paced: bool) -> None:
-        vars(self).update(vars(device))
-        self._planned = dataclasses.replace(device._planned, priority=priority)
-        self._held, self._sm_count, self._paced = held, held.context.sm_count, paced
-        self._shadow_hot_methods(held)
+    def __init__(self, resources: Resources, original: VirtualDevice, paced: bool) -> None:
+        super().__init__(resources)
+        self._original, self._paced = original, paced
+
+    @property
+    def memory_limit_bytes(self) -> int:
+        """That of the device whose memory it has."""
+        return self._original.memory_limit_bytes
 
     def pace(self, depth: int = 2, max_wait_s: float = 0.1) -> float:
         """As on any device in the paced arm, and nothing in the others."""
         return super().pace(depth, max_wait_s) if self._paced else 0.0
-
-    def _close(self) -> None:
-        self._held = None
-        self._unshadow_hot_methods()
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +66,8 @@ class Arms:
         self.background = max(reversed(self._neighbours), key=lambda device: device.priority)
         self.urgent.synchronize()  # which also refuses a closed Runtime
         self.background.synchronize()
-        self.gpu = runtime._opening.contexts[self.urgent.gpu]
-        self._own_streams: list[_Open] = []
+        self.gpu = resources_of(self.urgent).card.context
+        self._derived: list[Resources] = []
         self._devices: list[ArmDevice] = []
 
     def open(self, levels: bool) -> tuple[list[Arm], list[Arm]]:
@@ -88,27 +83,27 @@ class Arms:
         if ahead is behind:  # one device, on a card with one priority
             ahead = beside = self._streams(self.urgent, self.gpu, low, new=True)
         arms = [
-            self._arm("background", None, (behind, low)),
-            self._arm("alone", (ahead, high), None),
-            self._arm("equal", (beside, low), (behind, low)),
-            self._arm("priority", (ahead, high), (behind, low)),
+            self._arm("background", None, behind),
+            self._arm("alone", ahead, None),
+            self._arm("equal", beside, behind),
+            self._arm("priority", ahead, behind),
         ]
         if high == low:
             arms += self._instead_of_priorities(low, behind, levels)
         else:
             above = self._streams(self.background, self.gpu, high, new=True)
-            arms.append(self._arm("inverted", (beside, low), (above, high)))
-            arms.append(self._arm("paced", (ahead, high), (behind, low), paced=True))
+            arms.append(self._arm("inverted", beside, above))
+            arms.append(self._arm("paced", ahead, behind, paced=True))
         arms += self._partition(high, low)
         return arms, [self._level(level, low) for level in range(greatest, least + 1) if levels]
 
     def close(self) -> None:
         for device in self._devices:
-            device._close()
-        for held in self._own_streams:
-            held.streams.close()
+            detach(device)
+        for resources in self._derived:
+            resources.streams.close()
         self._devices.clear()
-        self._own_streams.clear()
+        self._derived.clear()
 
     def _choose_gpu(self, runtime: Runtime) -> list[VirtualDevice]:
         by_gpu: dict[int, list[VirtualDevice]] = {}
@@ -127,7 +122,7 @@ class Arms:
             self._note("idle-devices", message)
         return chosen
 
-    def _instead_of_priorities(self, priority: int, behind: _Open, levels: bool) -> list[Arm]:
+    def _instead_of_priorities(self, priority: int, behind: Resources, levels: bool) -> list[Arm]:
         reason = f"both devices have priority {priority}"
         self.left_out += [LeftOut(name, None, reason) for name in ("inverted", "paced")]
         greatest = self.gpu.priority_range[0]
@@ -138,7 +133,7 @@ class Arms:
         if levels or not hint:
             return []
         ahead = self._streams(self.urgent, self.gpu, greatest)
-        return [self._arm(f"level{greatest}", (ahead, greatest), (behind, priority))]
+        return [self._arm(f"level{greatest}", ahead, behind)]
 
     def _partition(self, high: int, low: int) -> list[Arm]:
         try:
@@ -149,16 +144,16 @@ class Arms:
             reason = str(error).removesuffix(" Upgrade it, or leave out sms.").rstrip(".")
             self.left_out.append(LeftOut("partition", None, reason))
             return []
-        return [self._arm("partition", (ahead, high), (behind, low))]
+        return [self._arm("partition", ahead, behind)]
 
     def _partitions(self) -> list[Context]:
-        if not any(device._planned.sms for device in self._neighbours):
+        if not any(resources_of(device).planned.sms for device in self._neighbours):
             return self.gpu.partition([math.ceil(self.gpu.sm_count * REQUEST_SHARE), 0])
         message = "Only the partition arm uses the given SM counts; the others have the whole card."
         self._note("own-partitions", message)
-        contexts = [self.urgent._open.context, self.background._open.context]
+        contexts = [resources_of(self.urgent).context, resources_of(self.background).context]
         if contexts[0] is contexts[1]:
-            title = device_title(self.urgent._planned)
+            title = device_title(resources_of(self.urgent).planned)
             raise ConfigError(f"{title} has no SMs that the background lacks")
         return contexts
 
@@ -167,35 +162,29 @@ class Arms:
         # are made one after the other do not share one.
         ahead = self._streams(self.urgent, self.gpu, level, new=True)
         behind = self._streams(self.background, self.gpu, low, new=True)
-        return self._arm(f"level{level}", (ahead, level), (behind, low))
+        return self._arm(f"level{level}", ahead, behind)
 
     def _streams(
         self, device: VirtualDevice, context: Context, priority: int, new: bool = False
-    ) -> _Open:
+    ) -> Resources:
         """The device's own streams if they suit, or else new ones on its memory."""
-        if not new and device._open.context is context and device.priority == priority:
-            return device._open
-        held = copy.copy(device._open)
-        held.context, held.copy_streams = context, {}
-        # Arms take turns, so their streams do not compete for the hardware queues.
-        held.streams = core.open_streams(context, priority, hardware_queues=sys.maxsize)
-        self._own_streams.append(held)
-        held.stream = held.streams.create_stream(priority)
-        held.lender = core.open_lender(held.memory, held.streams)
-        held.memory = core.share_memory(held.memory, held.stream)
-        return held
+        own = resources_of(device)
+        if not new and own.context is context and device.priority == priority:
+            return own
+        self._derived.append(own.derive(context, priority))
+        return self._derived[-1]
 
     def _arm(
         self,
         name: str,
-        urgent: tuple[_Open, int] | None,
-        background: tuple[_Open, int] | None,
+        urgent: Resources | None,
+        background: Resources | None,
         paced: bool = False,
     ) -> Arm:
         arm = Arm(
             name,
-            urgent and ArmDevice(self.urgent, *urgent, paced),
-            background and ArmDevice(self.background, *background, paced),
+            ArmDevice(urgent, self.urgent, paced) if urgent else None,
+            ArmDevice(background, self.background, paced) if background else None,
             paced,
         )
         self._devices += arm.devices

@@ -18,8 +18,7 @@ from gpustream.errors import InputError
 from gpustream.interop.scope import suspends
 from gpustream.planning.wording import quote
 from gpustream.runtime.core import core
-from gpustream.runtime.device import VirtualDevice
-from gpustream.runtime.pacing import pacer_of
+from gpustream.runtime.device import VirtualDevice, resources_of
 
 if TYPE_CHECKING:
     from gpustream._core import Pacer, Stream, Work
@@ -85,7 +84,7 @@ class NativePlayer:
 
 
 def _job(built: BuiltIn, device: VirtualDevice | None) -> tuple[Work, Stream, Pacer] | None:
-    return (built.work, device.stream, pacer_of(device)) if device else None
+    return (built.work, device.stream, resources_of(device).pacer) if device else None
 
 
 class PythonPlayer:
@@ -142,7 +141,8 @@ class PythonPlayer:
         try:
             if (device := arm.background) is None:
                 return
-            step, pacer, (depth, max_wait_s) = self._steps[device], pacer_of(device), _pacing(arm)
+            step, pacer = self._steps[device], resources_of(device).pacer
+            depth, max_wait_s = _pacing(arm)
             with device.use():
                 while not stop.is_set():
                     times_ns.append(time.monotonic_ns())
@@ -160,7 +160,7 @@ class PythonPlayer:
     ) -> None:
         """One request at a time. Between two, the GIL is given up and taken back just once."""
         assert arm.urgent
-        step, streams = self._steps[arm.urgent], arm.urgent._open.streams
+        step, streams = self._steps[arm.urgent], resources_of(arm.urgent).streams
         section = arm.urgent.urgent() if arm.paced else contextlib.nullcontext()
         cutoff_ns = opened_ns + window.length_ns + GRACE_NS
         # The last wait is for the last request alone.

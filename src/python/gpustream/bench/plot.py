@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib.util
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gpustream import files
-from gpustream.bench.report import AIM_P99_RATIO, AIM_THROUGHPUT_RATIO, ArmResult, Report
+from gpustream.bench.arm_result import AIM_P99_RATIO, AIM_THROUGHPUT_RATIO, ArmResult
 from gpustream.errors import InputError
 from gpustream.planning.wording import visible
 
@@ -34,6 +34,19 @@ _LEVEL_STYLE = ("#999999", "-.", ".")
 _MOST_POINTS = 2000
 
 
+class Results(Protocol):
+    """What the figure takes from a report."""
+
+    @property
+    def simulated(self) -> bool: ...
+    @property
+    def gpu(self) -> Mapping[str, Any]: ...
+    @property
+    def arms(self) -> Sequence[ArmResult]: ...
+    @property
+    def loads(self) -> Mapping[str, Mapping[str, ArmResult]]: ...
+
+
 def plot_format(path: str | os.PathLike[str]) -> str:
     """The format that `path` asks for. Raises if saving is sure to fail, so ask before a run."""
     name, form = os.fspath(path), Path(path).suffix.lower().removeprefix(".")
@@ -50,13 +63,13 @@ def plot_format(path: str | os.PathLike[str]) -> str:
     return form
 
 
-def save_plot(report: Report, path: str | os.PathLike[str]) -> None:
+def save_plot(report: Results, path: str | os.PathLike[str]) -> None:
     form, content = plot_format(path), io.BytesIO()
     draw(report).savefig(content, format=form, dpi=120)
     files.write_atomically(path, content.getvalue())
 
 
-def draw(report: Report) -> Figure:
+def draw(report: Results) -> Figure:
     from matplotlib.figure import Figure
 
     loads, gpu = report.loads, report.gpu

@@ -4,46 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from gpustream.bench.stats import Interval
-
-#: What the verdict holds each arm to: the most p99, and the least throughput, relative to alone.
-AIM_P99_RATIO = 1.05
-AIM_THROUGHPUT_RATIO = 0.7
-
-
-@dataclass(frozen=True)
-class ArmResult:
-    """One arm under one load. Latencies run from a request's scheduled arrival.
-
-    Ratios are to running alone on the whole card, and intervals are 95%. `p99_ratio_interval` is
-    None with too few samples or under overload. An `unfinished` request counts with the time that
-    it had waited when it was given up. The GIL waits are None for built-in work.
-    """
-
-    name: str
-    load: str
-    samples: int
-    p50_us: float
-    p99_us: float
-    max_us: float
-    p99_ratio: float
-    p99_ratio_interval: Interval | None
-    background_throughput_ratio: float
-    background_throughput_ratio_interval: Interval
-    overloaded: bool
-    unfinished: int
-    launch_delay_p99_us: float
-    gil_wait_p50_us: float | None
-    gil_wait_p99_us: float | None
-    urgent_priority: int
-    urgent_sm_count: int
-    background_priority: int | None
-    background_sm_count: int | None
-    #: In order of arrival. They are not in the JSON.
-    latencies_us: tuple[float, ...] = field(repr=False)
+from gpustream.bench.arm_result import ArmResult
 
 
 @dataclass(frozen=True)

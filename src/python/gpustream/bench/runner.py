@@ -11,13 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from gpustream.bench import loads, verdict
+from gpustream.bench.arm_result import ArmResult
 from gpustream.bench.arms import REQUEST_SHARE, Arm, Arms
 from gpustream.bench.players import NativePlayer, PythonPlayer, Trace, Workload
-from gpustream.bench.report import ArmResult, LeftOut, Note, Report
+from gpustream.bench.report import LeftOut, Note, Report
 from gpustream.bench.summary import summarize
 from gpustream.bench.traffic import DEFAULT_DURATION_S, DEFAULT_RATE, Traffic, Window
 from gpustream.errors import InputError, OutOfMemoryError
 from gpustream.planning.wording import quote
+from gpustream.runtime.device import resources_of
 
 if TYPE_CHECKING:
     from gpustream.runtime.runtime import Runtime
@@ -67,9 +69,9 @@ def run(
         message = "Your steps ran on the host's clock, where simulated GPU work takes no time."
         arms.notes.append(Note("host-time-only", message))
     report = Report(
-        simulated=arms.urgent._gpu.simulated,
+        simulated=resources_of(arms.urgent).card.description.simulated,
         verdict="",
-        gpu=_describe_gpu(runtime, arms),
+        gpu=_describe_gpu(arms),
         devices={"urgent": arms.urgent.name, "background": arms.background.name},
         traffic=traffic.to_json(),
         arms=tuple(results),
@@ -170,8 +172,9 @@ def _finished_afterwards(arms: Sequence[Arm]) -> Iterator[None]:
                 device.synchronize()
 
 
-def _describe_gpu(runtime: Runtime, arms: Arms) -> dict[str, Any]:
-    gpu, version = arms.urgent._gpu, runtime._opening.machine.driver.version
+def _describe_gpu(arms: Arms) -> dict[str, Any]:
+    card = resources_of(arms.urgent).card
+    gpu, version = card.description, card.driver.version
     return {
         "name": gpu.name,
         "ordinal": arms.urgent.gpu,

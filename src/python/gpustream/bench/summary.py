@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpustream.bench import stats
+from gpustream.bench.arm_result import ArmResult
 from gpustream.bench.arms import Arm
 from gpustream.bench.players import GRACE_NS, Trace
-from gpustream.bench.report import ArmResult
 from gpustream.bench.traffic import Window
 
 # A queue that is empty for less of the time grows, or drains too seldom for a window to show it.

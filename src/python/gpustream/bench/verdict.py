@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpustream.bench import stats
-from gpustream.bench.report import AIM_P99_RATIO, AIM_THROUGHPUT_RATIO, ArmResult, Note, Report
+from gpustream.bench.arm_result import AIM_P99_RATIO, AIM_THROUGHPUT_RATIO, ArmResult
+from gpustream.bench.report import Note, Report
 
 _Arms = Mapping[str, ArmResult]  # those of one load
 

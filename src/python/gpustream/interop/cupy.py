@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import gc
-import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from gpustream.errors import OutOfMemoryError
+from gpustream.interop.adapter import record_lent
 from gpustream.interop.streams import with_protocol
+from gpustream.runtime.device import VirtualDevice, resources_of
 
 if TYPE_CHECKING:
     from gpustream._core import Stream, _AnyStream
-    from gpustream.runtime.device import VirtualDevice
 
-__all__: list[str] = []
+__all__ = ["MODULE", "bind", "find_stream", "has_cuda", "record_use"]
+
+MODULE = "cupy"
 
 
 def has_cuda(cupy: Any) -> bool:
@@ -53,7 +55,7 @@ def wrap_stream(cupy: Any, stream: Stream, gpu: int) -> Any:
 
 def allocate(cupy: Any, device: VirtualDevice, nbytes: int, stream: _AnyStream) -> Any:
     """A MemoryPointer that owns a Buffer under the device's cap."""
-    memory, lender = cupy.cuda.memory, device._open.lender
+    memory, lender = cupy.cuda.memory, resources_of(device).lender
     try:
         buffer = lender.lend(nbytes, stream)
     except OutOfMemoryError:
@@ -67,10 +69,15 @@ def allocate(cupy: Any, device: VirtualDevice, nbytes: int, stream: _AnyStream) 
     return memory.MemoryPointer(memory.UnownedMemory(buffer.ptr, nbytes, buffer, device.gpu), 0)
 
 
-def find_stream(handle: int, gpu: int) -> object:
+def record_use(cupy: Any, device: VirtualDevice, array: Any, stream: _AnyStream) -> bool:
+    is_ours = isinstance(array, getattr(cupy, "ndarray", ()))
+    if is_ours:
+        record_lent(device, int(array.data.ptr) if array.size else 0, stream)
+    return is_ours
+
+
+def find_stream(cupy: Any, handle: int, gpu: int) -> object:
     """CuPy's current stream if it has this handle, or else None."""
-    if (cupy := sys.modules.get("cupy")) is None:
-        return None
     try:
         current = cupy.cuda.get_current_stream(gpu)
     except (RuntimeError, IndexError):  # CuPy sees no such GPU, as under the simulator

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,20 +13,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
 from gpustream.errors import ConfigError, ConflictError
-from gpustream.interop import cupy, torch
-from gpustream.interop.arrays import refuse_simulated
+from gpustream.interop.adapter import refuse_simulated
+from gpustream.interop.libraries import ADAPTERS, imported
 from gpustream.interop.streams import LEGACY_STREAM, StreamHandle, with_protocol
 from gpustream.runtime.core import core
+from gpustream.runtime.device import VirtualDevice, resources_of
 
 if TYPE_CHECKING:
     from gpustream._core import Event, Stream, _AnyStream
-    from gpustream.runtime.device import VirtualDevice
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-
-# Each has `has_cuda(library)` and `bind(library, device, stream, undo)`.
-_ADAPTERS: dict[str, ModuleType] = {"cupy": cupy, "torch": torch}
 
 
 class _Block(NamedTuple):
@@ -59,7 +55,7 @@ class Scope:
         after: _AnyStream | Event | None,
         join: bool,
     ) -> None:
-        lender = device._open.lender
+        lender = resources_of(device).lender
         if stream is not None and not lender.owns(stream):
             raise ConfigError(
                 f"the stream is not one of {device.name}'s: use its create_stream(), and after= "
@@ -71,7 +67,7 @@ class Scope:
 
     def __enter__(self) -> Stream:
         device = self._device
-        held = device._open
+        held = resources_of(device)
         stream = self._stream or held.stream
         libraries = self._named or self._imported_libraries()
         if self._after is not None:
@@ -79,7 +75,7 @@ class Scope:
         with ExitStack() as undo:
             outer_streams = []
             for name, library in libraries.items():
-                outer_streams.append(_ADAPTERS[name].bind(library, device, stream, undo))
+                outer_streams.append(ADAPTERS[name].bind(library, device, stream, undo))
             if self._join:
                 for outer in outer_streams + self._enclosing() or [StreamHandle(LEGACY_STREAM)]:
                     undo.callback(core.join_streams, outer, stream)
@@ -119,15 +115,15 @@ class Scope:
         return on_device
 
     def _imported_libraries(self) -> dict[str, ModuleType]:
-        imported = {name: module for name in _ADAPTERS if (module := sys.modules.get(name))}
-        if imported and self._device._gpu.simulated:
+        found = {adapter.MODULE: library for adapter, library in imported()}
+        if found and resources_of(self._device).card.description.simulated:
             warnings.warn(
-                f"{self._device.name} is simulated, so use() leaves {' and '.join(imported)} alone",
+                f"{self._device.name} is simulated, so use() leaves {' and '.join(found)} alone",
                 RuntimeWarning,
                 stacklevel=3,
             )
             return {}
-        return {name: each for name, each in imported.items() if _ADAPTERS[name].has_cuda(each)}
+        return {name: each for name, each in found.items() if ADAPTERS[name].has_cuda(each)}
 
     def _enclosing(self) -> list[_AnyStream]:
         return [block.stream for block in _thread.blocks[-1:]]
@@ -147,15 +143,15 @@ def _checked(libraries: Sequence[str]) -> Sequence[str]:
                 f"use() takes the names of libraries, not {type(name).__name__}. As a decorator "
                 "it needs its parentheses: @device.use()"
             )
-        if name not in _ADAPTERS:
-            raise ConfigError(f"use() binds 'cupy' and 'torch', not {name!r}")
+        if name not in ADAPTERS:
+            raise ConfigError(f"use() binds {' and '.join(map(repr, ADAPTERS))}, not {name!r}")
     return libraries
 
 
 def _import_named(name: str, device: VirtualDevice) -> ModuleType:
     refuse_simulated(device, name)
     library = importlib.import_module(name)
-    if not _ADAPTERS[name].has_cuda(library):
+    if not ADAPTERS[name].has_cuda(library):
         raise ConfigError(f"{name} {library.__version__} was built without CUDA")
     return library
 

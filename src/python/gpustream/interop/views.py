@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 from gpustream.errors import ConfigError
-from gpustream.interop.cupy import find_stream
+from gpustream.interop.libraries import ADAPTERS, find_stream
 from gpustream.interop.streams import DEFAULT_STREAMS, LEGACY_STREAM, StreamHandle
 from gpustream.runtime.core import core
 
@@ -42,7 +42,7 @@ _TYPES = [
 _SPELLINGS = {
     spelling: each
     for each in _TYPES
-    for spelling in (each.name, f"torch.{each.name}")
+    for spelling in (each.name, *(f"{library}.{each.name}" for library in ADAPTERS))
     + (() if "V" in each.typestr else (each.typestr, each.typestr[1:]))
 }
 _BUILTINS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
@@ -119,7 +119,7 @@ class BufferView:
                 "stream, 2 for the per-thread stream, or -1 for no ordering"
             )
         if handle != _NO_ORDERING:
-            # The stream is next touched when the buffer is freed, and CuPy destroys its streams.
+            # The stream is next touched when the buffer is freed, and has to live until then.
             owner = None if handle in DEFAULT_STREAMS else find_stream(handle, self._pin.gpu)
             self._pin.hand_to(StreamHandle(handle, owner))
         versioned = max_version is not None and max_version[0] >= 1

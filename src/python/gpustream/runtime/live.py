@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from gpustream.errors import Error, OutOfMemoryError
 from gpustream.planning import Plan
 from gpustream.planning.sizes import MIB, format_size
+from gpustream.runtime.claimed_plan import ClaimedPlan
 from gpustream.runtime.core import Buffer, core
-from gpustream.runtime.device import VirtualDevice
+from gpustream.runtime.device import VirtualDevice, resources_of
 from gpustream.runtime.machine import SimulatedHost
-from gpustream.runtime.opening import Opening
-from gpustream.runtime.runtime import Runtime
+from gpustream.runtime.runtime import Runtime, open_claimed
 
 if TYPE_CHECKING:
     from gpustream._core import Context, Kernels
@@ -52,18 +52,18 @@ def prove(
     config: Any, *, simulate: SimulatedHost | None = None, sms: Mapping[str, int] | None = None
 ) -> LiveReport:
     """Run every check, going on after a failure. A plan with errors gets none."""
-    opening = Opening(config, simulate, sms, "a live check")
+    claimed = ClaimedPlan(config, simulate, sms, "a live check")
     try:
-        checks = tuple(_run_checks(opening)) if opening.plan.ok else ()
+        checks = tuple(_run_checks(claimed)) if claimed.plan.ok else ()
     finally:
-        opening.abandon()
-    return LiveReport(opening.plan, opening.machine.idle_gpus[0].simulated, checks)
+        claimed.abandon()
+    return LiveReport(claimed.plan, claimed.machine.idle_gpus[0].simulated, checks)
 
 
-def _run_checks(opening: Opening) -> Iterator[Check]:
-    gpus = dict(opening.contexts)  # held past close(), so that only the devices' memory moves
+def _run_checks(claimed: ClaimedPlan) -> Iterator[Check]:
+    gpus = dict(claimed.contexts)  # held past close(), so that only the devices' memory moves
     try:
-        runtime = Runtime(opening)
+        runtime = open_claimed(claimed)
     except Error as error:
         yield Check("open", None, False, str(error))
         return
@@ -98,7 +98,9 @@ def _attempt(
 
 def read_sm_ids(device: VirtualDevice, kernels: Kernels) -> set[int]:
     """The SMs on which a kernel that could fill the whole card ran."""
-    ids = memoryview(bytearray(4 * kernels.blocks_per_sm * device._gpu.sm_count))
+    ids = memoryview(
+        bytearray(4 * kernels.blocks_per_sm * resources_of(device).card.description.sm_count)
+    )
     buffer = device.allocate(ids.nbytes)
     kernels.record_sm_ids(device.stream, buffer)
     buffer.copy_to(ids)
@@ -138,7 +140,7 @@ class _Probe:
             for other in self._runtime
             if other is not device
             and other.gpu == device.gpu
-            and (device._planned.sms or other._planned.sms)
+            and (resources_of(device).planned.sms or resources_of(other).planned.sms)
         ]
         shared = {sm for other in others for sm in own & self._sm_ids_of(other)}
         detail = (
@@ -149,7 +151,7 @@ class _Probe:
 
     def fill(self, device: VirtualDevice) -> tuple[bool, str]:
         limit, blocks = device.memory_limit_bytes, self._blocks[device]
-        usable = limit - limit % device._open.memory.granularity_bytes
+        usable = limit - limit % resources_of(device).memory.granularity_bytes
         for start in range(0, usable, _BLOCK_BYTES):
             blocks.append(device.allocate(min(_BLOCK_BYTES, usable - start)))
             for offset, sample in _samples(blocks[-1]):
@@ -170,7 +172,7 @@ class _Probe:
 
     def cap(self, device: VirtualDevice) -> tuple[bool, str]:
         room = device.memory_limit_bytes - device.memory_stats()["in_use_bytes"]
-        if room >= device._open.memory.granularity_bytes:
+        if room >= resources_of(device).memory.granularity_bytes:
             return False, "not tried, since the device could not be filled"
         try:
             device.allocate(1)

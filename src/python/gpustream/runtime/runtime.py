@@ -14,10 +14,11 @@ from gpustream.device_name import DeviceName
 from gpustream.errors import ConfigError, InputError, OutOfMemoryError
 from gpustream.planning import Plan
 from gpustream.planning.sizes import parse_size
+from gpustream.runtime.claimed_plan import ClaimedPlan
 from gpustream.runtime.core import core
-from gpustream.runtime.device import VirtualDevice
+from gpustream.runtime.device import VirtualDevice, close_device, resources_of, set_limits
 from gpustream.runtime.machine import SimulatedHost
-from gpustream.runtime.opening import Opening
+from gpustream.runtime.resources import Resources
 from gpustream.runtime.simulator import Simulator
 
 _log = logging.getLogger("gpustream")
@@ -38,24 +39,7 @@ class Runtime:
         simulate: SimulatedHost | None = None,
         sms: Mapping[str, int] | None = None,
     ) -> None:
-        is_planned = isinstance(config, Opening)  # by a caller who shows the findings itself
-        opening = config if is_planned else Opening(config, simulate, sms, _caller())
-        self._opening = opening
-        self._devices: list[VirtualDevice] = []
-        self._resizing = threading.RLock()
-        try:
-            _accept(self.plan)
-            if not is_planned:
-                _log_findings(self.plan)
-            self._open_devices()
-        except BaseException as error:
-            # Or the traceback would keep the contexts and their memory for as long as it lives.
-            traceback.clear_frames(error.__traceback__)
-            self.close()
-            if isinstance(error, OutOfMemoryError | ConfigError) and opening.survivors:
-                held = ", ".join(opening.survivors)
-                error.args = (f"{error} Buffers of closed Runtimes still hold {held}.",)
-            raise
+        self._start(ClaimedPlan(config, simulate, sms, _caller()), log_findings=True)
 
     def __enter__(self) -> Runtime:
         return self
@@ -92,12 +76,12 @@ class Runtime:
     @property
     def plan(self) -> Plan:
         """The plan that was opened, made for the GPUs as they were then."""
-        return self._opening.plan
+        return self._claimed.plan
 
     @property
     def simulator(self) -> Simulator | None:
         """The simulated driver, or None on hardware."""
-        return self._opening.machine.simulator
+        return self._claimed.machine.simulator
 
     def set_memory_limits(self, limits: Mapping[Any, int | str]) -> None:
         """Give devices new limits, as a Slice takes them: all of them, or none if one cannot be.
@@ -109,18 +93,16 @@ class Runtime:
         wanted = {self[key]: size for key, size in limits.items()}
         if len(wanted) < len(limits):
             raise ConfigError(f"two of these keys name the same device: {list(limits)}")
-        sizes = {
-            device: parse_size(size, device._gpu.total_bytes) for device, size in wanted.items()
-        }
-        for device, size in sizes.items():
-            if size > device._gpu.total_bytes:
+        sizes = {}
+        for device, size in wanted.items():
+            total_bytes = resources_of(device).card.description.total_bytes
+            sizes[device] = parse_size(size, total_bytes)
+            if sizes[device] > total_bytes:
                 raise OutOfMemoryError(
-                    f"{device.name} cannot have {size} bytes: its GPU has {device._gpu.total_bytes}"
+                    f"{device.name} cannot have {sizes[device]} bytes: its GPU has {total_bytes}"
                 )
         with self._resizing:
-            core.set_limits([(device._open.memory, size) for device, size in sizes.items()])
-            for device, size in sizes.items():
-                device._limit_bytes = size
+            set_limits(sizes)
 
     def memory_stats(self) -> dict[int, dict[str, int]]:
         """Each GPU's `total_bytes`, by CUDA ordinal, and its three parts.
@@ -130,7 +112,8 @@ class Runtime:
         """
         stats = {}
         for gpu, first in {device.gpu: device for device in self._devices}.items():
-            total, free = first._gpu.total_bytes, first._open.context.read_free_bytes()
+            card = resources_of(first).card
+            total, free = card.description.total_bytes, card.context.read_free_bytes()
             reserved = sum(d.memory_stats()["reserved_bytes"] for d in self if d.gpu == gpu)
             stats[gpu] = {
                 "total_bytes": total,
@@ -149,20 +132,41 @@ class Runtime:
             return
         with contextlib.ExitStack() as steps:  # every step runs, whichever fails
             steps.callback(core.run_deferred)
-            steps.callback(self._opening.abandon)
+            steps.callback(self._claimed.abandon)
             for device in self._devices:
-                steps.callback(device._close)
+                steps.callback(close_device, device)
+
+    def _start(self, claimed: ClaimedPlan, log_findings: bool) -> None:
+        self._claimed = claimed
+        self._devices: list[VirtualDevice] = []
+        self._resizing = threading.RLock()
+        try:
+            _accept(self.plan)
+            if log_findings:
+                _log_findings(self.plan)
+            self._open_devices()
+        except BaseException as error:
+            # Or the traceback would keep the contexts and their memory for as long as it lives.
+            traceback.clear_frames(error.__traceback__)
+            self.close()
+            if isinstance(error, OutOfMemoryError | ConfigError) and claimed.survivors:
+                held = ", ".join(claimed.survivors)
+                error.args = (f"{error} Buffers of closed Runtimes still hold {held}.",)
+            raise
 
     def _open_devices(self) -> None:
-        plan, claim = self.plan, self._opening.claim
-        contexts = {device: self._opening.contexts[device.gpu] for device in plan.devices}
-        for ordinal, gpu in self._opening.contexts.items():
+        plan = self.plan
+        cards = {ordinal: self._claimed.card(ordinal) for ordinal in self._claimed.contexts}
+        contexts = {device: cards[device.gpu].context for device in plan.devices}
+        for ordinal, card in cards.items():
             sharing = [device for device in plan.devices if device.gpu == ordinal]
             if any(device.sms for device in sharing):
-                partitions = gpu.partition([device.sms or 0 for device in sharing])
+                partitions = card.context.partition([device.sms or 0 for device in sharing])
                 contexts.update(zip(sharing, partitions, strict=True))
+        backing = str(plan.setting("allocator").value)
         for planned, context in contexts.items():
-            self._devices.append(VirtualDevice(planned, plan, context, claim))
+            resources = Resources.open(planned, cards[planned.gpu], context, backing)
+            self._devices.append(VirtualDevice(resources))
             _log.info("opened %r", self._devices[-1])
 
     def _matching(self, key: object) -> list[VirtualDevice]:
@@ -175,6 +179,13 @@ class Runtime:
             return []
         local = "/job:localhost/replica:0/task:0"
         return [d for d in self._devices if pattern.matches(DeviceName.parse(local + d.name))]
+
+
+def open_claimed(claimed: ClaimedPlan) -> Runtime:
+    """The Runtime of a plan, for a caller who shows its findings itself."""
+    runtime = Runtime.__new__(Runtime)
+    runtime._start(claimed, log_findings=False)
+    return runtime
 
 
 def _accept(plan: Plan) -> None:

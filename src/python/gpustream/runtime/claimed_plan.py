@@ -12,13 +12,14 @@ from gpustream.planning.planner import plan_config
 from gpustream.planning.slices import as_slices
 from gpustream.runtime.claims import Claim
 from gpustream.runtime.machine import Machine, SimulatedHost
+from gpustream.runtime.resources import Card
 
 if TYPE_CHECKING:
     from gpustream._core import Context
 
 
-class Opening:
-    """The steps before any device is made. The plan may have errors.
+class ClaimedPlan:
+    """All that comes before any device is made. The plan may have errors.
 
     Free memory and the priority range can be read only through a context, which costs hundreds of
     MiB. So a first plan, on estimates, picks the GPUs, and only those are opened and measured.
@@ -50,6 +51,17 @@ class Opening:
         except BaseException:
             self.abandon()
             raise
+
+    def card(self, ordinal: int) -> Card:
+        """What the plan's devices on one GPU are to share."""
+        assert self.plan.gpus is not None
+        return Card(
+            self.plan.gpus[ordinal],
+            self.machine.driver,
+            self.contexts[ordinal],
+            self.claim,
+            self.plan.copy_stream_count,
+        )
 
     def abandon(self) -> None:
         self.contexts.clear()

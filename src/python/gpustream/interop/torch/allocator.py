@@ -1,4 +1,4 @@
-"""PyTorch on a virtual device's stream and budget. Call `install()` before it first uses CUDA."""
+"""gpustream as the allocator of all of PyTorch, or of one MemPool."""
 
 from __future__ import annotations
 
@@ -6,23 +6,16 @@ import ctypes
 import functools
 import importlib
 import threading
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpustream.errors import ConfigError, ConflictError
-from gpustream.interop.streams import DEFAULT_STREAMS, with_protocol
-from gpustream.interop.torch_pools import Pools, keep_for_good
+from gpustream.interop.torch.pools import keep_for_good
 from gpustream.runtime.core import core
 
-if TYPE_CHECKING:
-    from gpustream._core import Stream, _AnyStream
-    from gpustream.runtime.device import VirtualDevice
-
-__all__ = ["install", "uncapped_memory_stats"]
+__all__: list[str] = []
 
 _installing = threading.Lock()
 _installed = False
-_pools = keep_for_good(Pools())
 
 
 def install() -> None:
@@ -64,33 +57,11 @@ def has_cuda(torch: Any) -> bool:
     return torch.version.cuda is not None
 
 
-def bind(torch: Any, device: VirtualDevice, stream: Stream, undo: ExitStack) -> _AnyStream:
-    """Put this thread's PyTorch on `stream`, and return the stream that it had on that GPU."""
-    if not _installed:
-        _pools.warn_once()  # before CUDA starts, so that a caller who is stopped can still install
-    cuda = torch.cuda
-    outer_stream = cuda.current_stream(device.gpu)
-    undo.enter_context(cuda.device(device.gpu))
-    undo.callback(cuda.set_stream, outer_stream)
-    cuda.set_stream(wrap_stream(torch, stream, device.gpu))
-    if not _installed:
-        undo.enter_context(_pools.use(torch, device, lambda: _new_pool(torch)))
-        # A pool routes one thread, so backward() has to run in this one.
-        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-    outer: _AnyStream = with_protocol(outer_stream)
-    return outer
+def is_installed() -> bool:
+    return _installed
 
 
-def wrap_stream(torch: Any, stream: _AnyStream, gpu: int) -> Any:
-    if isinstance(stream, torch.cuda.Stream):
-        return stream
-    handle = stream.__cuda_stream__()[1]
-    if handle in DEFAULT_STREAMS:  # ExternalStream(0) would be a new stream from PyTorch's pool
-        return torch.cuda.default_stream(gpu)
-    return torch.cuda.ExternalStream(handle, device=gpu)
-
-
-def _new_pool(torch: Any) -> Any:
+def new_pool(torch: Any) -> Any:
     return torch.cuda.MemPool(_segment_allocator(torch).allocator())
 
 

@@ -8,12 +8,10 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from gpustream.runtime.core import core
-
-if TYPE_CHECKING:
-    from gpustream.runtime.device import VirtualDevice
+from gpustream.runtime.device import VirtualDevice, resources_of
 
 __all__: list[str] = []
 
@@ -56,7 +54,7 @@ class Pools:
     @contextlib.contextmanager
     def use(self, torch: Any, device: VirtualDevice, new_pool: Callable[[], Any]) -> Iterator[None]:
         """Route this thread's allocations to a pool of `device`, whose GPU must be current."""
-        lender = device._open.lender
+        lender = resources_of(device).lender
         outer = getattr(self._thread, "lender", None)
         if outer is lender:
             yield

@@ -1,0 +1,26 @@
+"""The libraries that have an adapter."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from gpustream.interop import cupy
+from gpustream.interop.adapter import Adapter
+from gpustream.interop.torch import adapter as torch
+
+__all__: list[str] = []
+
+_ALL: list[Adapter] = [cupy, torch]
+ADAPTERS = {adapter.MODULE: adapter for adapter in _ALL}
+
+
+def imported() -> list[tuple[Adapter, ModuleType]]:
+    """Each library that the program has imported, after its adapter."""
+    return [(each, library) for each in _ALL if (library := sys.modules.get(each.MODULE))]
+
+
+def find_stream(handle: int, gpu: int) -> object:
+    """The object that keeps a library's stream with this handle alive, or else None."""
+    owners = (adapter.find_stream(library, handle, gpu) for adapter, library in imported())
+    return next((owner for owner in owners if owner is not None), None)

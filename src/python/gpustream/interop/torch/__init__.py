@@ -1,0 +1,5 @@
+"""PyTorch on a virtual device's stream and budget. Call `install()` before it first uses CUDA."""
+
+from gpustream.interop.torch.allocator import install, uncapped_memory_stats
+
+__all__ = ["install", "uncapped_memory_stats"]

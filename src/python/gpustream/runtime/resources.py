@@ -1,0 +1,123 @@
+"""What a virtual device runs on. The rest of the package works on a device through this alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import threading
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gpustream.errors import OutOfMemoryError
+from gpustream.runtime.claims import Claim, device_title
+from gpustream.runtime.core import core
+
+if TYPE_CHECKING:
+    from gpustream._core import Context, Driver, Memory, PacerGroup, Stream, StreamSet
+    from gpustream.planning import GpuDescription, PlannedDevice
+
+_DEFAULT_HARDWARE_QUEUES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    """What the devices on one GPU share."""
+
+    description: GpuDescription
+    driver: Driver
+    #: The whole GPU, whatever its partitions.
+    context: Context
+    #: The GPU stays taken while one of its open devices is reachable.
+    claim: Claim
+    copy_stream_count: int
+    pacers: PacerGroup = field(default_factory=lambda: core.PacerGroup())
+
+
+class Resources:
+    """An open device's streams, memory and pacer. `resources_of(device)` gives them.
+
+    Look them up at each use: holding them past `close()` keeps a partition's SMs taken.
+    """
+
+    def __init__(
+        self,
+        planned: PlannedDevice,
+        card: Card,
+        context: Context,
+        streams: StreamSet,
+        memory: Memory,
+        stream: Stream,
+    ) -> None:
+        #: As it was opened. Its limit does not follow a resize.
+        self.planned = planned
+        self.card = card
+        #: The device's partition, or else the card's context.
+        self.context = context
+        self.streams = streams
+        self.stream = stream
+        #: Allocates on `stream` unless it is given another.
+        self.memory = memory
+        self.lender = core.open_lender(memory, streams)
+        self.pacer = card.pacers.add(streams, planned.priority or 0)
+        self._copy_streams: dict[str | int, Stream] = {}
+        self._lock = threading.RLock()
+
+    @classmethod
+    def open(cls, planned: PlannedDevice, card: Card, context: Context, backing: str) -> Resources:
+        """Streams and memory of their own, as planned."""
+        streams = core.open_streams(context, planned.priority or 0, _count_hardware_queues())
+        stream = streams.create_stream()
+        planned, memory = _open_memory(planned, stream, backing)
+        card.claim.remember(planned, memory)
+        return cls(planned, card, context, streams, memory, stream)
+
+    def derive(self, context: Context, priority: int) -> Resources:
+        """The same memory and cap, under new streams at another priority or in another partition.
+
+        The caller closes its `streams`. It is for work that takes turns with the original's, so its
+        streams are not counted against the hardware queues.
+        """
+        streams = core.open_streams(context, priority, hardware_queues=sys.maxsize)
+        stream = streams.create_stream()
+        planned = dataclasses.replace(self.planned, priority=priority)
+        # The lender gets the original, by which a later Runtime finds what libraries still hold.
+        derived = Resources(planned, self.card, context, streams, self.memory, stream)
+        derived.memory = core.share_memory(self.memory, stream)
+        return derived
+
+    def copy_stream(self, purpose: str | int) -> Stream:
+        """The stream for one kind of copy, made on first use."""
+        core.refuse_in_forked_child()
+        with self._lock:
+            if purpose not in self._copy_streams:
+                self._copy_streams[purpose] = self.streams.create_stream()
+            return self._copy_streams[purpose]
+
+
+def _open_memory(
+    planned: PlannedDevice, stream: Stream, backing: str
+) -> tuple[PlannedDevice, Memory]:
+    """The device as it could be opened, and its memory."""
+    title, limit_bytes = device_title(planned), planned.memory_limit_bytes
+    assert limit_bytes is not None
+    try:
+        return planned, core.open_memory(stream, title, limit_bytes, planned.grow, backing)
+    except OutOfMemoryError as error:
+        if planned.grow or not planned.limit_from_fraction:
+            raise
+        warnings.warn(
+            f"{title} opens as a growing device, so its memory is not guaranteed: the limit "
+            f"from per_process_gpu_memory_fraction is not free. ({error})",
+            RuntimeWarning,
+            stacklevel=6,
+        )
+    growing = dataclasses.replace(planned, grow=True)
+    return growing, core.open_memory(stream, title, limit_bytes, growing.grow, backing)
+
+
+def _count_hardware_queues() -> int:
+    setting = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "")
+    asked = int(setting) if setting.isdecimal() and len(setting) < 10 else 0
+    return min(asked, 32) or _DEFAULT_HARDWARE_QUEUES
