@@ -44,6 +44,7 @@ lint: $(VENV)/package $(VENV)/group-lint
 	ruff check
 	ruff format --check
 	mypy
+	PYTHONPATH=src/python lint-imports --no-cache --no-logo
 	python -m mypy.stubtest gpustream._core --allowlist scripts/stub_exceptions.txt --ignore-unused-allowlist
 	clang-format --dry-run --Werror $(CPP_FILES)
 	python scripts/tidy.py

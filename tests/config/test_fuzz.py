@@ -8,8 +8,8 @@ import pytest
 
 from fuzzing import quick_and_long
 from gpustream import InputError, dump_config
+from gpustream._proto.descriptors import is_map, is_repeated
 from gpustream.config import READ_FORMS, WRITE_FORMS, ConfigProto, read_config
-from gpustream.config.descriptors import is_map, is_repeated
 
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("data/configs/*"))]
 FRAGMENTS = [

@@ -7,10 +7,10 @@ import pytest
 from google.protobuf import descriptor_pb2
 
 from gpustream import dump_config, load_config, parse_config
+from gpustream._proto.descriptors import Schema, is_map, is_repeated
+from gpustream._proto.field_hints import CONFIG_FIELDS, REMOVED_FIELDS
 from gpustream.config import ConfigProto
-from gpustream.config.descriptors import Schema, is_map, is_repeated
-from gpustream.config.hints import REMOVED_FIELDS
-from gpustream.config.wrappers import WRAPPERS
+from gpustream.config.formats.wrappers import WRAPPERS
 
 
 def reachable(message, found):
@@ -73,7 +73,7 @@ def test_tensorflows_own_objects_are_read_and_its_bytes_are_written():
 def test_tensorflow_imports_after_us():
     pytest.importorskip("tensorflow")
     code = (
-        "import gpustream.config.wrappers, tensorflow as tf;"
+        "import gpustream.config.formats.wrappers, tensorflow as tf;"
         "print(gpustream.dump_config(tf.compat.v1.ConfigProto(allow_soft_placement=True), 'hex'))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3801\n"
@@ -90,8 +90,9 @@ def test_reading_text_loads_none_of_the_other_readers():
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "gpustream.config.text" in loaded
-    rare = {f"gpustream.config.{name}" for name in ("other_forms", "json_form", "wrappers", "wire")}
+    assert "gpustream.config.formats.text" in loaded
+    rare = ("text_detection", "formats.json_mapping", "formats.wrappers", "formats.wire")
+    rare = {f"gpustream.config.{name}" for name in rare}
     assert not rare.intersection(loaded)
 
 
@@ -114,3 +115,7 @@ def test_a_schema_has_maps_oneofs_enums_and_recursion():
     node.inputs.add()
     node.name = ""
     assert node.SerializeToString() == b'\n\0\x12\x05\n\x01a\x10\x01"\0'
+
+
+def test_the_graph_reader_knows_a_config_by_every_field():
+    assert set(CONFIG_FIELDS) == set(ConfigProto.DESCRIPTOR.fields_by_name)

@@ -8,7 +8,7 @@ import pytest
 
 from gpustream import InputError, Slice, dump_config, load_config, parse_config
 from gpustream.config import WRITE_FORMS, ConfigProto
-from gpustream.config.forms import LANGUAGES
+from gpustream.config.form_names import LANGUAGES
 
 # Every way out of a comment or a string that one of the languages has.
 AWKWARD = parse_config(r"""

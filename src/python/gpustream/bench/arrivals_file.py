@@ -13,9 +13,9 @@ from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
 
-from gpustream import files
+from gpustream._util import files
+from gpustream._util.wording import did_you_mean, quote
 from gpustream.errors import InputError
-from gpustream.planning.wording import did_you_mean, quote
 
 NS_PER_S = 10**9
 MOST_REQUESTS = 1_000_000

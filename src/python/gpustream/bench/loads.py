@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from gpustream._util.sizes import MIB, format_size
 from gpustream.bench.arms import REQUEST_SHARE
 from gpustream.errors import OutOfMemoryError
-from gpustream.planning.sizes import MIB, format_size
 from gpustream.runtime.core import core
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
+from gpustream._util.wording import quote
 from gpustream.bench.arms import Arm
 from gpustream.bench.loads import BuiltIn
 from gpustream.bench.traffic import Window
 from gpustream.errors import InputError
 from gpustream.interop.scope import suspends
-from gpustream.planning.wording import quote
 from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from gpustream import files
+from gpustream._util import files
+from gpustream._util.wording import visible
 from gpustream.bench.arm_result import AIM_P99_RATIO, AIM_THROUGHPUT_RATIO, ArmResult
 from gpustream.errors import InputError
-from gpustream.planning.wording import visible
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

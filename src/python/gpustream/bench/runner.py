@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from gpustream._util.wording import quote
 from gpustream.bench import loads, verdict
 from gpustream.bench.arm_result import ArmResult
 from gpustream.bench.arms import REQUEST_SHARE, Arm, Arms
@@ -18,7 +19,6 @@ from gpustream.bench.report import LeftOut, Note, Report
 from gpustream.bench.summary import summarize
 from gpustream.bench.traffic import DEFAULT_DURATION_S, DEFAULT_RATE, Traffic, Window
 from gpustream.errors import InputError, OutOfMemoryError
-from gpustream.planning.wording import quote
 from gpustream.runtime.device import resources_of
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from gpustream import files
+from gpustream._util import files
+from gpustream._util.wording import quote
 from gpustream.bench.arrivals_file import LONGEST_S, MOST_REQUESTS, NS_PER_S, read_arrivals
 from gpustream.errors import InputError
-from gpustream.planning.wording import quote
 
 DEFAULT_RATE = 200.0
 DEFAULT_DURATION_S = 12.0

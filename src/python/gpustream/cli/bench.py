@@ -8,16 +8,15 @@ import importlib.util
 import math
 import re
 import sys
-import textwrap
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import gpustream
+from gpustream._util.wording import counted, did_you_mean, quote, visible
 from gpustream.cli import options, output, workloads
 from gpustream.errors import InputError
-from gpustream.planning.wording import counted, did_you_mean, quote, visible
 
 if TYPE_CHECKING:
     from gpustream.bench import ArmResult, Report
@@ -123,7 +122,7 @@ def command(
     else:
         _print(report)
         if outcome:
-            _print_wrapped(f"{'PASS' if outcome.passed else 'FAIL'} {arm}: {outcome.reason}.")
+            output.print_wrapped(f"{'PASS' if outcome.passed else 'FAIL'} {arm}: {outcome.reason}.")
     if plot is not None:
         report.plot(plot)
     raise typer.Exit(output.EXIT_FAILED if outcome and not outcome.passed else output.EXIT_OK)
@@ -203,10 +202,10 @@ def _print(report: Report) -> None:
         )
     output.print_text()
     for left in report.left_out:
-        _print_wrapped(f"Left out {left.name or left.load}: {left.reason}.")
+        output.print_wrapped(f"Left out {left.name or left.load}: {left.reason}.")
     for note in report.notes:
-        _print_wrapped(f"Note: {note.message}")
-    _print_wrapped(report.verdict)
+        output.print_wrapped(f"Note: {note.message}")
+    output.print_wrapped(report.verdict)
 
 
 def _row(arm: ArmResult, has_gil: bool) -> list[str]:
@@ -230,10 +229,3 @@ def _row(arm: ArmResult, has_gil: bool) -> list[str]:
         "-" if arm.background_priority is None else f"{arm.background_throughput_ratio:.0%}",
         *[f"{(arm.gil_wait_p99_us or 0) / 1000:.3f}"] * has_gil,
     ]
-
-
-def _print_wrapped(text: str) -> None:
-    """Whole lines for a file or a pipe, so that they can be searched."""
-    output.print_text(
-        textwrap.fill(text, 90, break_on_hyphens=False) if sys.stdout.isatty() else text
-    )

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from gpustream._util.files import write_atomically
 from gpustream.cli.output import print_warning
 from gpustream.config import READ_FORMS, WRITE_FORMS, ConfigProto, dump_config, read_config
 from gpustream.config.editing import set_field
 from gpustream.config.notices import FIELD_CODES
 from gpustream.errors import InputError
-from gpustream.files import write_atomically
 
 
 def command(

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from gpustream._util.sizes import format_size
 from gpustream.cli import options, output
 from gpustream.errors import InputError
 from gpustream.planning.gpus import PRESETS, GpuDescription, any_simulated
-from gpustream.planning.sizes import format_size
 
 
 def command(

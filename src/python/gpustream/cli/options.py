@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
 
-from gpustream.errors import InputError, NoDriverError
-from gpustream.planning.gpus import GpuDescription, describe_host
+from gpustream._util.wording import quote
+from gpustream.errors import InputError
+from gpustream.planning.gpus import describe_host
 from gpustream.planning.model import Host
-from gpustream.planning.wording import quote
 
 GpuOption = Annotated[
     list[str] | None,
@@ -42,8 +41,6 @@ SmsOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_MASK = "CUDA_VISIBLE_DEVICES"
-
 
 def parse_sms(sms: Sequence[str] | None) -> dict[str, int] | None:
     """--sms as the `sms` argument of `plan` and `Runtime`."""
@@ -66,22 +63,9 @@ def host_from_options(
         raise InputError("--gpu and --simulate each describe the host; give only one of them")
     if gpu:
         return Host(describe_host(gpu), given)
-    if _MASK in given and _MASK in os.environ:
-        raise InputError(f"--env {_MASK} needs --gpu here, since this shell sets {_MASK} already")
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    variables = {**os.environ, **given}
-    return Host(_local_gpus(simulate), variables, masked=_MASK not in given, cpus=cpus)
+    from gpustream.runtime.this_host import this_host
 
-
-def _local_gpus(simulate: Sequence[str] | None) -> tuple[GpuDescription, ...] | None:
-    from gpustream.runtime.hardware import list_gpus
-
-    try:
-        return tuple(list_gpus(simulate=simulate or None)) or None
-    except NoDriverError:
-        if simulate:
-            raise
-        return None
+    return this_host(given, simulate)
 
 
 def _pairs(options: Sequence[str], usage: str) -> Iterator[tuple[str, str]]:

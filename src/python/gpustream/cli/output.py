@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from gpustream._util.wording import visible
 from gpustream.errors import ConfigError, DriverError, Error, InputError
-from gpustream.planning.wording import visible
 
 EXIT_OK = 0
 EXIT_FAILED = 1
@@ -37,6 +37,24 @@ def printable(text: str) -> str:
 
 def print_text(text: str = "") -> None:
     print(printable(text))
+
+
+def print_wrapped(text: str, indent: str = "") -> None:
+    """Wrapped on a terminal, and on one line elsewhere so that logs can be searched."""
+    text = text.replace("\n", r"\n")
+    if not sys.stdout.isatty():
+        return print_text(indent + text)
+    import shutil
+    import textwrap
+
+    wrapper = textwrap.TextWrapper(
+        min(shutil.get_terminal_size().columns, 100),
+        initial_indent=indent,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return print_text(wrapper.fill(text))
 
 
 def print_warning(message: object) -> None:

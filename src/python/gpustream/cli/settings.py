@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from gpustream import files
+from gpustream._util import files
+from gpustream._util.wording import counted, visible
 from gpustream.cli import options, output, verdicts
 from gpustream.config import ConfigProto, ReadConfig, read_config
 from gpustream.errors import InputError
@@ -17,7 +18,7 @@ from gpustream.planning.model import Host, Setting
 from gpustream.planning.planner import plan_config
 from gpustream.planning.process import Session, Threads, open_in_turn
 from gpustream.planning.settings import DEFINITIONS
-from gpustream.planning.wording import counted, visible
+from gpustream.planning.waivers import Policy
 
 _NO_CONFIG = "<no config>"
 _ONE_THREAD = (
@@ -45,7 +46,7 @@ def command(
 
     With several configs, say what TensorFlow would ignore or reject of each later one.
     """
-    policy, host = verdicts.Policy(strict, ignore), options.host_from_options(gpu, env)
+    policy, host = Policy(strict, ignore), options.host_from_options(gpu, env)
     by_path = {path: _read(path, form, host) for path in dict.fromkeys(configs or ())}
     reads = [(files.source_name(path), by_path[path]) for path in configs or ()]
     reads = reads or [(_NO_CONFIG, ReadConfig(ConfigProto(), "text", _NO_CONFIG))]
@@ -62,7 +63,7 @@ def command(
             session = next(sessions)
             own = (each for each in session.plan.findings if each.code not in _LEFT_TO_VALIDATE)
             findings = policy.keep((*session.conflicts, *own))
-            exit_code = max(exit_code, policy.exit_code(findings))
+            exit_code = max(exit_code, output.EXIT_FAILED * policy.fails(findings))
         if as_json:
             reports.append({**_to_json(source, session, findings), "simulated": simulated})
         else:
@@ -74,7 +75,7 @@ def command(
         output.print_json({"results": reports, "one_thread": _ONE_THREAD})
     else:
         output.print_text()
-        verdicts.print_wrapped(_ONE_THREAD, "")
+        output.print_wrapped(_ONE_THREAD)
     raise typer.Exit(exit_code)
 
 
@@ -108,7 +109,7 @@ def _print(session: Session | None, findings: list[Finding]) -> None:
         )
     if session and session.threads:
         output.print_text()
-        verdicts.print_wrapped(_describe(session.threads), "")
+        output.print_wrapped(_describe(session.threads))
     verdicts.print_findings(findings)
 
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpustream import files
+from gpustream._util import files
+from gpustream._util.sizes import format_size
+from gpustream._util.wording import visible
 from gpustream.cli import options, output, verdicts
 from gpustream.config import ReadConfig, read_config
 from gpustream.errors import Error, InputError
@@ -17,8 +19,7 @@ from gpustream.planning import Plan, PlannedDevice
 from gpustream.planning.gpus import any_simulated
 from gpustream.planning.model import Host
 from gpustream.planning.planner import plan_config
-from gpustream.planning.sizes import format_size
-from gpustream.planning.wording import visible
+from gpustream.planning.waivers import Policy
 
 if TYPE_CHECKING:
     from gpustream.runtime.live import LiveReport
@@ -57,7 +58,7 @@ def command(
         raise InputError("--live cannot build on a host that --gpu describes; use --simulate SPEC")
     if live and env:
         raise InputError("--live runs in this process: set variables in the shell, not with --env")
-    policy, counts = verdicts.Policy(strict, ignore), options.parse_sms(sms)
+    policy, counts = Policy(strict, ignore), options.parse_sms(sms)
     host = options.host_from_options(gpu, env, simulate)
 
     results: dict[str, _Result] = {}
@@ -95,12 +96,12 @@ def _prove(
     return _Result(offline.source, report.plan, report)
 
 
-def _exit_code(result: _Result, policy: verdicts.Policy) -> int:
+def _exit_code(result: _Result, policy: Policy) -> int:
     if result.failure:
         return output.exit_code_for(result.failure)
     if result.live and not result.live.ok:
         return output.EXIT_FAILED
-    return policy.exit_code(result.plan.findings)
+    return output.EXIT_FAILED if policy.fails(result.plan.findings) else output.EXIT_OK
 
 
 def _to_json(result: _Result, live: bool) -> dict[str, object]:
@@ -119,7 +120,7 @@ def _to_json(result: _Result, live: bool) -> dict[str, object]:
     return report
 
 
-def _print(result: _Result, policy: verdicts.Policy, *, first: bool) -> None:
+def _print(result: _Result, policy: Policy, *, first: bool) -> None:
     plan, source = result.plan, visible(result.source)
     if not first:
         output.print_text()
@@ -144,10 +145,9 @@ def _print(result: _Result, policy: verdicts.Policy, *, first: bool) -> None:
 def _print_gpus(plan: Plan) -> None:
     for ordinal, gpu in enumerate(plan.gpus or ()):
         free = f"{'an estimated ' * gpu.free_is_estimate}{format_size(gpu.free_bytes)}"
-        verdicts.print_wrapped(
+        output.print_wrapped(
             f"GPU {ordinal}: {gpu.name}{' (simulated)' * gpu.simulated}, {gpu.sm_count} SMs, "
-            f"{format_size(gpu.total_bytes)} with {free} free",
-            indent="",
+            f"{format_size(gpu.total_bytes)} with {free} free"
         )
 
 
@@ -179,7 +179,7 @@ def _print_checks(report: LiveReport) -> None:
     output.print_table(("RESULT", "CHECK", "DEVICE", "DETAIL"), rows)
 
 
-def _verdict(result: _Result, policy: verdicts.Policy) -> str:
+def _verdict(result: _Result, policy: Policy) -> str:
     accepts = result.plan.tensorflow_accepts
     parts = [verdicts.tally(result.plan.findings)]
     if accepts is not None:

@@ -1,21 +1,18 @@
-"""What `validate` and `settings` share: waiving, printing and judging findings."""
+"""What `validate` and `settings` share: their options, and printing findings."""
 
 from __future__ import annotations
 
-import shutil
-import sys
-import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from gpustream.cli.output import EXIT_FAILED, EXIT_OK, print_text, print_warning
-from gpustream.config import NOTICE_CODES, READ_FORMS
+from gpustream._util.wording import counted
+from gpustream.cli.output import print_text, print_wrapped
+from gpustream.config import READ_FORMS
 from gpustream.errors import InputError
-from gpustream.planning.findings import CODES, SEVERITIES, Finding
-from gpustream.planning.wording import counted, did_you_mean, quote
+from gpustream.planning.findings import SEVERITIES, Finding
 
 StrictOption = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
 IgnoreOption = Annotated[
@@ -30,31 +27,6 @@ FormOption = Annotated[
         help=f"The configs' form, if not told from the content: {', '.join(READ_FORMS)}.",
     ),
 ]
-
-
-class Policy:
-    """Which findings are shown, and which make the command fail."""
-
-    def __init__(self, strict: bool, ignore: Sequence[str] | None) -> None:
-        self._failing = ("error", "warning") if strict else ("error",)
-        self._waived = {code.strip() for option in ignore or () for code in option.split(",")}
-        known = [*CODES, *NOTICE_CODES]
-        for code in sorted(self._waived):
-            if code not in known:
-                raise InputError(
-                    f"--ignore: no finding is {quote(code)}{did_you_mean(code, known)}"
-                )
-            if CODES.get(code) == "error":
-                print_warning(f"--ignore {code} has no effect: an error cannot be waived")
-
-    def keep(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-        kept = (
-            each for each in findings if each.severity == "error" or each.code not in self._waived
-        )
-        return tuple(sorted(kept, key=lambda each: SEVERITIES.index(each.severity)))
-
-    def exit_code(self, findings: Iterable[Finding]) -> int:
-        return EXIT_FAILED if any(each.severity in self._failing for each in findings) else EXIT_OK
 
 
 def unreadable(error: InputError) -> Finding:
@@ -75,21 +47,6 @@ def print_findings(findings: Iterable[Finding]) -> None:
         fields.setdefault((heading, each.message, each.fix), []).append(each.field)
     for (heading, message, fix), paths in fields.items():
         print_text()
-        print_wrapped(f"{heading} {', '.join(paths)}".rstrip(), "")
-        print_wrapped(message)
-        print_wrapped(f"Fix: {fix}")
-
-
-def print_wrapped(text: str, indent: str = "  ") -> None:
-    """Wrapped on a terminal, and on one line elsewhere so that logs can be searched."""
-    text = text.replace("\n", r"\n")
-    if not sys.stdout.isatty():
-        return print_text(indent + text)
-    wrapper = textwrap.TextWrapper(
-        min(shutil.get_terminal_size().columns, 100),
-        initial_indent=indent,
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return print_text(wrapper.fill(text))
+        print_wrapped(f"{heading} {', '.join(paths)}".rstrip())
+        print_wrapped(message, "  ")
+        print_wrapped(f"Fix: {fix}", "  ")

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpustream._util.wording import did_you_mean, quote
 from gpustream.errors import DriverError, Error, InputError, OutOfMemoryError
-from gpustream.planning.wording import did_you_mean, quote
 
 if TYPE_CHECKING:
     from types import ModuleType

@@ -1,11 +1,11 @@
 """Reading and writing TensorFlow's ConfigProto in the forms that people hold it in."""
 
-from gpustream.config.forms import READ_FORMS
+from gpustream.config.form_names import READ_FORMS, WRITE_FORMS
 from gpustream.config.limits import check_device_count
 from gpustream.config.notices import NOTICE_CODES, Notice, ReadConfig
 from gpustream.config.reading import load_config, parse_config, read_config
 from gpustream.config.schema import ConfigProto
-from gpustream.config.writing import WRITE_FORMS, dump_config
+from gpustream.config.writing import dump_config
 
 __all__ = [
     "NOTICE_CODES",

@@ -7,11 +7,12 @@ from typing import Any
 
 from google.protobuf import text_encoding
 
-from gpustream.config import hints
-from gpustream.config.descriptors import is_map, is_repeated
-from gpustream.config.notices import Unreadable, excerpt
+from gpustream._proto import field_hints
+from gpustream._proto.descriptors import is_map, is_repeated
+from gpustream._util.unreadable import Unreadable
+from gpustream._util.wording import excerpt
+from gpustream.config.formats.text import parse_text
 from gpustream.config.schema import ConfigProto
-from gpustream.config.text import parse_text
 from gpustream.errors import InputError
 
 _STEP = re.compile(r"""\.?(\w+)|\.?\[\s*(?:"([^"]*)"|'([^']*)'|([^]]*?))\s*\]""")
@@ -43,8 +44,8 @@ def _set(message: Any, steps: list[str], value: str, path: str) -> None:
     descriptor = message.DESCRIPTOR
     field = descriptor.fields_by_name.get(name) or descriptor.fields_by_camelcase_name.get(name)
     if field is None:
-        raise Unreadable(hints.unknown_field(name, descriptor, path, ConfigProto.DESCRIPTOR))
-    path, current = hints.join(path, field.name), getattr(message, field.name)
+        raise Unreadable(field_hints.unknown_field(name, descriptor, path, ConfigProto.DESCRIPTOR))
+    path, current = field_hints.join(path, field.name), getattr(message, field.name)
     if not rest:
         parsed = _parsed(message, field, value, path)
         message.ClearField(field.name)
@@ -115,7 +116,9 @@ def _parsed(message: Any, field: Any, value: str, path: str) -> Any:
             raise
         parsed = None
     if parsed is None or any(other != field for other, _ in parsed.ListFields()):
-        raise Unreadable(f'{path} takes {hints.expected_value(field)}, found "{excerpt(value)}"')
+        raise Unreadable(
+            f'{path} takes {field_hints.expected_value(field)}, found "{excerpt(value)}"'
+        )
     return parsed
 
 

@@ -1,33 +1,18 @@
-"""The sizes past which input is refused."""
+"""The sizes past which a config is refused."""
 
 from __future__ import annotations
 
-import re
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from gpustream.config.notices import Unreadable
+from gpustream._util.limits import MAX_DEVICES
 from gpustream.errors import InputError
 
 if TYPE_CHECKING:
     from gpustream.config.schema import ConfigProto
 
 MAX_INPUT_BYTES = 16 << 20
-MAX_DEPTH = 100
-MAX_DEVICES = 1024
 MAX_SOURCE_TOKENS = 500_000
 MAX_UNKNOWN_FIELDS = 10_000
-
-TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH}"
-
-
-def check_depth(code: str) -> None:
-    """Refuse deep nesting in text that has been cleared of strings and comments."""
-    if sum(map(code.count, "{<[")) <= MAX_DEPTH:
-        return
-    steps = (1 if bracket[0] in "{<[" else -1 for bracket in re.finditer(r"[][{}<>]", code))
-    if any(depth > MAX_DEPTH for depth in accumulate(steps)):
-        raise Unreadable(TOO_DEEP)
 
 
 def too_many_devices(count: int) -> str:

@@ -8,11 +8,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpustream import files
-from gpustream.config import forms
-from gpustream.config.forms import READ_FORMS
+from gpustream._util import files
+from gpustream._util.unreadable import Unreadable
+from gpustream._util.wording import excerpt
+from gpustream.config import detection
+from gpustream.config.form_names import READ_FORMS
+from gpustream.config.formats.named_fields import read_dict
 from gpustream.config.limits import MAX_INPUT_BYTES, check_device_count
-from gpustream.config.notices import ReadConfig, Unreadable, excerpt
+from gpustream.config.notices import ReadConfig
 from gpustream.config.schema import ConfigProto
 from gpustream.errors import InputError
 
@@ -88,12 +91,12 @@ def _read(source: Any, form: str | None) -> ReadConfig:
     if isinstance(source, bytes | bytearray | memoryview):
         if memoryview(source).nbytes > MAX_INPUT_BYTES:
             raise Unreadable(f"larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
-        return forms.read_bytes(bytes(source), form)
+        return detection.read_bytes(bytes(source), form)
     if isinstance(source, Mapping):
-        return forms.read_dict(source, form)
+        return read_dict(source, form)
     type_name = getattr(getattr(source, "DESCRIPTOR", None), "full_name", type(source).__name__)
     if type_name in _MESSAGE_FORMS and not isinstance(source, type):
-        from gpustream.config.serialized import read_serialized
+        from gpustream.config.formats.binary import read_serialized
 
         return read_serialized(source.SerializeToString(), "binary", _MESSAGE_FORMS[type_name])
     if (config := from_slices(source)) is not None:

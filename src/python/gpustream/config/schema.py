@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from gpustream.config.attr_schema import ATTR_VALUE_SOURCE
-from gpustream.config.descriptors import Schema
+from gpustream._proto.attr_schema import ATTR_VALUE_SOURCE
+from gpustream._proto.descriptors import Schema
 
 _CONFIG_SOURCE = """
 message ConfigProto

@@ -7,13 +7,11 @@ from typing import Any, Literal, overload
 
 from google.protobuf import text_format
 
-from gpustream.config.forms import LANGUAGES
+from gpustream.config.form_names import LANGUAGES, WRITE_FORMS
 from gpustream.config.notices import FIELD_CODES
 from gpustream.config.reading import from_slices, known_form, read_config
 from gpustream.config.schema import ConfigProto
 from gpustream.errors import InputError
-
-WRITE_FORMS = ("text", "json", "binary", "hex", "base64", *LANGUAGES, "serving")
 
 _FORMS_BY_FIELD_NAME = ("text", "json", "serving")
 
@@ -50,10 +48,10 @@ def _by_field_name(config: ConfigProto, form: str) -> str:
     if form == "text":
         return text_format.MessageToString(config, as_utf8=False)
     if form == "json":
-        from gpustream.config.json_form import to_json
+        from gpustream.config.formats.json_mapping import to_json
 
         return to_json(config)
-    from gpustream.config.wrappers import serving_text
+    from gpustream.config.formats.wrappers import serving_text
 
     return serving_text(config)
 
@@ -61,8 +59,8 @@ def _by_field_name(config: ConfigProto, form: str) -> str:
 def _from_bytes(config: ConfigProto, form: str, name: str | None) -> str | bytes:
     import base64
 
-    from gpustream.config.snippets import snippet
-    from gpustream.config.wire import serialize
+    from gpustream.config.formats.snippets import snippet
+    from gpustream.config.formats.wire import serialize
 
     data = serialize(config)
     if form in LANGUAGES:

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
+from gpustream._util.limits import MAX_DEVICES
+from gpustream._util.wording import counted
 from gpustream.errors import InputError
 from gpustream.planning import limits, priorities
 from gpustream.planning.findings import Findings
 from gpustream.planning.limits import FRACTION
-from gpustream.planning.model import MAX_DEVICES, Host, PlannedDevice, device_name
+from gpustream.planning.model import Host, PlannedDevice, device_name
 from gpustream.planning.selection import ENTRIES, gpus_filtered_out, select_gpus
 from gpustream.planning.settings import EXPERIMENTAL, Settings
-from gpustream.planning.wording import counted
 
 if TYPE_CHECKING:
     from gpustream.config import ConfigProto

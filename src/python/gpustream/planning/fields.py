@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from gpustream._util.wording import quote
 from gpustream.planning import variables
 from gpustream.planning.findings import Findings
 from gpustream.planning.limits import FRACTION
 from gpustream.planning.model import Host
 from gpustream.planning.settings import EXPERIMENTAL, REGISTRY, Settings
-from gpustream.planning.wording import quote
 
 if TYPE_CHECKING:
     from gpustream.config import ConfigProto

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gpustream import files
+from gpustream._util import files
+from gpustream._util.loose_json import to_strict_json
+from gpustream._util.sizes import MIB
+from gpustream._util.wording import did_you_mean, quote
 from gpustream.errors import InputError
-from gpustream.loose_json import to_strict_json
-from gpustream.planning.sizes import MIB
-from gpustream.planning.wording import did_you_mean, quote
 
 MAX_GPUS = 64
 MAX_FILE_BYTES = 1 << 20

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from gpustream._util.sizes import MIB, format_size
 from gpustream.planning.findings import Findings
 from gpustream.planning.gpus import GpuDescription
 from gpustream.planning.model import Host, PlannedDevice, Setting, short_name
 from gpustream.planning.settings import Settings
-from gpustream.planning.sizes import MIB, format_size
 
 FRACTION = "gpu_options.per_process_gpu_memory_fraction"
 PAGE_BYTES = 2 * MIB

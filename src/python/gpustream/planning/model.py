@@ -6,13 +6,11 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpustream._util.wording import visible
 from gpustream.device_name import DeviceName
 from gpustream.errors import InputError
 from gpustream.planning.findings import Finding
 from gpustream.planning.gpus import GpuDescription
-from gpustream.planning.wording import visible
-
-MAX_DEVICES = 1024
 
 
 @dataclass(frozen=True)

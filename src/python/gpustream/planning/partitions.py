@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpustream._util.wording import counted, quote
 from gpustream.errors import InputError
 from gpustream.planning.findings import Findings
 from gpustream.planning.gpus import MAX_SM_COUNT, GpuDescription, whole_number
 from gpustream.planning.model import Host, PlannedDevice, named_index, short_name
-from gpustream.planning.wording import counted, quote
 
 _FIELD = "sms"
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gpustream._util.wording import quote
 from gpustream.errors import InputError
 from gpustream.planning import fields, partitions
 from gpustream.planning.devices import plan_devices, uses_unified_memory
@@ -15,7 +16,6 @@ from gpustream.planning.model import Host, Plan, PlannedDevice
 from gpustream.planning.selection import ENTRIES, apply_cuda_mask, count_cpus
 from gpustream.planning.settings import Settings
 from gpustream.planning.slices import Slice, as_slices, plan_slices
-from gpustream.planning.wording import quote
 
 if TYPE_CHECKING:
     from gpustream.config import ConfigProto, ReadConfig

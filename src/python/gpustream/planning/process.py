@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from gpustream._util.sizes import format_size
+from gpustream._util.wording import quote
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.limits import FRACTION
 from gpustream.planning.model import Host, Plan, PlannedDevice
 from gpustream.planning.planner import plan_config
 from gpustream.planning.selection import ENTRIES
 from gpustream.planning.settings import EXPERIMENTAL
-from gpustream.planning.sizes import format_size
 from gpustream.planning.variables import parse_integer
-from gpustream.planning.wording import quote
 
 if TYPE_CHECKING:
     from gpustream.config import ReadConfig

@@ -6,12 +6,12 @@ import dataclasses
 import re
 from typing import TYPE_CHECKING
 
+from gpustream._util.wording import counted, quote
 from gpustream.planning.findings import Findings
 from gpustream.planning.gpus import GpuDescription
 from gpustream.planning.model import Host
 from gpustream.planning.settings import EXPERIMENTAL, Settings
 from gpustream.planning.variables import parse_integer
-from gpustream.planning.wording import counted, quote
 
 if TYPE_CHECKING:
     from gpustream.config import ConfigProto

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from gpustream._util.wording import quote
 from gpustream.planning import variables
 from gpustream.planning.findings import Findings
 from gpustream.planning.model import Host, Setting
 from gpustream.planning.variables import Variable, one_of
-from gpustream.planning.wording import quote
 
 if TYPE_CHECKING:
     from gpustream.config import ConfigProto

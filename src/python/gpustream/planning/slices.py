@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
+from gpustream._util.limits import MAX_DEVICES
+from gpustream._util.sizes import MIB, absolute_size, parse_size
+from gpustream._util.wording import counted, quote
 from gpustream.errors import ConfigError, InputError
 from gpustream.planning import limits, priorities
 from gpustream.planning.findings import Findings
 from gpustream.planning.gpus import MAX_GPUS, MAX_SM_COUNT, HostSpec, describe_host, whole_number
-from gpustream.planning.model import MAX_DEVICES, Host, PlannedDevice, device_name, named_index
+from gpustream.planning.model import Host, PlannedDevice, device_name, named_index
 from gpustream.planning.settings import Settings
-from gpustream.planning.sizes import MIB, absolute_size, parse_size
-from gpustream.planning.wording import counted, quote
 
 if TYPE_CHECKING:
     from gpustream.config import ConfigProto

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from gpustream._util.wording import nearest, quote
 from gpustream.planning.findings import Findings
-from gpustream.planning.wording import nearest, quote
 
 
 def parse_integer(text: str, bits: int = 32) -> int | None:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from gpustream._util.sizes import format_size
+from gpustream._util.wording import visible
 from gpustream.errors import ConflictError
-from gpustream.planning.sizes import format_size
-from gpustream.planning.wording import visible
 
 if TYPE_CHECKING:
     from gpustream._core import Driver, Memory

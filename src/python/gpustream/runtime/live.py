@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from gpustream._util.sizes import MIB, format_size
 from gpustream.errors import Error, OutOfMemoryError
 from gpustream.planning import Plan
-from gpustream.planning.sizes import MIB, format_size
 from gpustream.runtime.claimed_plan import ClaimedPlan
 from gpustream.runtime.core import Buffer, core
 from gpustream.runtime.device import VirtualDevice, resources_of

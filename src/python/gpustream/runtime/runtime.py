@@ -10,10 +10,10 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gpustream._util.sizes import parse_size
 from gpustream.device_name import DeviceName
 from gpustream.errors import ConfigError, InputError, OutOfMemoryError
 from gpustream.planning import Plan
-from gpustream.planning.sizes import parse_size
 from gpustream.runtime.claimed_plan import ClaimedPlan
 from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, close_device, resources_of, set_limits

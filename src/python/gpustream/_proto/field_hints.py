@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import deque
 from functools import cache
 from typing import Any
 
-from gpustream.config.descriptors import is_map
-from gpustream.config.notices import excerpt
-from gpustream.config.schema import ConfigProto
+from gpustream._proto.descriptors import is_map
+from gpustream._util.wording import excerpt, resemblance
 
 # By message and number. None: TensorFlow reserves the number and does not say for what.
 REMOVED_FIELDS: dict[str, dict[int, str | None]] = {
@@ -35,6 +33,27 @@ _API_NAMES = {
     "visible_devices": "visible_device_list",
 }
 
+CONFIG_FIELDS = (
+    "device_count",
+    "intra_op_parallelism_threads",
+    "placement_period",
+    "device_filters",
+    "inter_op_parallelism_threads",
+    "gpu_options",
+    "allow_soft_placement",
+    "log_device_placement",
+    "use_per_session_threads",
+    "graph_options",
+    "operation_timeout_in_ms",
+    "session_inter_op_thread_pool",
+    "rpc_options",
+    "cluster_def",
+    "isolate_session_state",
+    "experimental",
+    "share_cluster_devices_in_session",
+    "pluggable_device_options",
+)
+
 IS_A_GRAPH = "this looks like a graph, not a config; `gpustream place` reads graphs"
 _UNWRAP = "a config is its fields alone, so remove the block around them"
 _OTHER_FILES = {
@@ -59,7 +78,7 @@ def unknown_field(name: str, message: Any, path: str, root: Any) -> str:
         return f'{unknown}; write each entry as {{ key: "{excerpt(name)}" value: ... }}'
     if message.name == "ConfigProto" and name in _OTHER_FILES:
         return f"{unknown}; {_OTHER_FILES[name]}"
-    if message.name == "GraphDef" and name in ConfigProto.DESCRIPTOR.fields_by_name:
+    if message.name == "GraphDef" and name in CONFIG_FIELDS:
         return f"{unknown}; this looks like a config, not a graph"
     if "." in name:
         return f"{unknown}; a path is written as nested blocks, not with dots"
@@ -70,7 +89,7 @@ def unknown_field(name: str, message: Any, path: str, root: Any) -> str:
     if meant not in paths:
         # A sibling wins unless a field elsewhere is clearly nearer.
         def nearness(known: str) -> float:
-            ratio = difflib.SequenceMatcher(None, written, known).ratio()
+            ratio = resemblance(written, known)
             is_part = len(written) >= 5 and written in known
             return max(ratio, 0.7 * is_part) + 0.05 * (known in siblings)
 

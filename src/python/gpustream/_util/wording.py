@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterable
 
 _MAX_QUOTED_CHARACTERS = 80
+_MAX_COMPARED_CHARACTERS = 200
 
 
 def quote(value: object) -> str:
@@ -23,13 +24,28 @@ def visible(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known word that `word` most resembles, whatever the case."""
+def excerpt(text: str, length: int = 60) -> str:
+    """As much of a user's text as a message has room for, on one line and without controls."""
+    return visible(text[:length]) + "..." * (len(text) > length)
+
+
+def resemblance(word: str, other: str) -> float:
+    """From 0 for nothing in common to 1 for the same word, whatever the case."""
     import difflib
 
-    by_folded = {candidate.lower(): candidate for candidate in known}
-    found = difflib.get_close_matches(word[:_MAX_QUOTED_CHARACTERS].lower(), by_folded, 1, cutoff)
-    return by_folded[found[0]] if found else None
+    first, second = (each[:_MAX_COMPARED_CHARACTERS].lower() for each in (word, other))
+    return difflib.SequenceMatcher(None, first, second).ratio()
+
+
+def nearest_few(word: str, known: Iterable[str], count: int, cutoff: float = 0.6) -> list[str]:
+    """Up to `count` known words that `word` resembles, the nearest first."""
+    scored = sorted(((resemblance(each, word), each) for each in known), reverse=True)
+    return [each for score, each in scored[:count] if score >= cutoff]
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known word that `word` most resembles, whatever the case."""
+    return next(iter(nearest_few(word, known, 1, cutoff)), None)
 
 
 def did_you_mean(word: str, known: Iterable[str], template: str = " (did you mean {}?)") -> str:

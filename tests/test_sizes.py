@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from fuzzing import fuzz
 from gpustream import ConfigError
-from gpustream.planning.sizes import MAX_SIZE_BYTES, format_size, parse_size
+from gpustream._util.sizes import MAX_SIZE_BYTES, format_size, parse_size
 
 TOTAL = 1000
 

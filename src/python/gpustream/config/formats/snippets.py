@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import re
 
-from gpustream.config.notices import excerpt
+from gpustream._util.wording import excerpt
 from gpustream.errors import InputError
 
 _BYTES_PER_ROW = 12

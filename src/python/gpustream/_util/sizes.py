@@ -6,8 +6,8 @@ import operator
 import re
 from typing import Any
 
+from gpustream._util.wording import quote
 from gpustream.errors import InputError
-from gpustream.planning.wording import quote
 
 MIB = 1 << 20
 MAX_SIZE_BYTES = 1 << 50

@@ -1,0 +1,1 @@
+"""What configs and graphs share: schemas, text format and locating its faults."""

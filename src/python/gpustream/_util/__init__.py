@@ -1,0 +1,1 @@
+"""Helpers that know nothing of configs, graphs or GPUs."""

@@ -1,0 +1,1 @@
+"""Configs inside something else: source code, logs, manifests and command lines."""
