@@ -35,7 +35,7 @@ std::map<std::string_view, std::uint64_t> CountLiveHandles(const Host& host) {
       {"memory_handles", host.physical.live.size()},
       {"reservations", host.memory.reservations.size()},
       {"libraries", host.libraries.live.size()},
-      {"graphs", host.graphs.live.size()},
+      {"graphs", host.graphs.live.size() + host.executable_graphs.live.size()},
   };
   for (const Gpu& gpu : host.gpus) {
     counts["context_retains"] += gpu.retains;

@@ -113,6 +113,7 @@ struct Host {
   HandleTable<Library> libraries{"library"};
   HandleTable<Kernel> kernels{"kernel"};
   HandleTable<Graph> graphs{"graph", CUDA_ERROR_INVALID_VALUE};
+  HandleTable<Graph> executable_graphs{"executable graph", CUDA_ERROR_INVALID_VALUE};
   HandleTable<SmSet> sm_resources{"SM resource", CUDA_ERROR_INVALID_VALUE};
   HandleTable<SmSet> descriptors{"resource descriptor", CUDA_ERROR_INVALID_VALUE};
 

@@ -63,12 +63,23 @@ struct Context {
   std::map<const Thread*, std::shared_ptr<Stream>> default_streams;
 };
 
+// Work in the order in which it was captured, which satisfies every dependency in it.
+struct Graph {
+  std::vector<Operation> work;
+  Ticket last_launch = nullptr;
+};
+
+// For each stream of a capture, how many of its operations lie behind some point.
+using Progress = std::map<std::uint64_t, std::uint64_t>;
+
 // A graph capture, from its beginning on one stream to its end.
 struct Capture {
   const Thread* thread;
   CUstreamCaptureMode mode;
   std::uint64_t origin;  // that stream's handle
+  std::uint64_t graph;   // also the capture's id
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  Progress captured = {};
 };
 
 inline bool IsOpen(const std::shared_ptr<Capture>& capture) {
@@ -79,6 +90,7 @@ struct Stream : Queue {
   std::shared_ptr<Context> context;
   unsigned flags = 0;
   std::shared_ptr<Capture> capture;
+  Progress behind;  // in that capture
 
   bool IsLegacy() const { return handle == AsNumber(CU_STREAM_LEGACY); }
 };
@@ -88,6 +100,7 @@ struct Event {
   unsigned flags = 0;
   Ticket record = nullptr;
   std::shared_ptr<Capture> capture = nullptr;
+  Progress behind = {};  // in that capture
 };
 
 // A set of SMs, as a CUdevResource or a descriptor names it.
@@ -108,8 +121,6 @@ struct Kernel {
 struct Library {
   std::vector<std::shared_ptr<Kernel>> kernels;
 };
-
-struct Graph {};
 
 struct Thread {
   std::vector<std::shared_ptr<Context>> contexts;

@@ -67,11 +67,18 @@ std::vector<Ticket> Host::Predecessors(const Stream& stream) {
 }
 
 Ticket Host::Enqueue(const std::shared_ptr<Stream>& stream, Operation operation) {
-  if (IsOpen(stream->capture)) {
-    if (stream->capture->status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return nullptr;
-    Refuse(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  }
   operation.call = ThisThread().call;
+  if (IsOpen(stream->capture)) {
+    Capture& capture = *stream->capture;
+    if (capture.status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+      Refuse(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    }
+    if (operation.engine || operation.blocks > 0) {
+      graphs.Get(capture.graph)->work.push_back(std::move(operation));
+      stream->behind[stream->handle] = ++capture.captured[stream->handle];
+    }
+    return nullptr;
+  }
   for (Ticket& ticket : Predecessors(*stream)) operation.after.push_back(std::move(ticket));
   return scheduler.Enqueue(stream, std::move(operation));
 }

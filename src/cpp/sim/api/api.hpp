@@ -49,6 +49,7 @@
   X(EventCreate, 2000, kPlain)                                \
   X(EventDestroy, 4000, kReleases)                            \
   X(EventRecord, 2000, kPlain)                                \
+  X(EventRecordWithFlags, 11010, kPlain)                      \
   X(EventQuery, 2000, kUnsafe)                                \
   X(EventSynchronize, 2000, kUnsafe)                          \
   X(EventElapsedTime, 2000, kPlain)                           \
@@ -56,7 +57,14 @@
   X(StreamBeginCapture, 10010, kPlain)                        \
   X(StreamEndCapture, 10000, kPlain)                          \
   X(StreamIsCapturing, 10000, kPlain)                         \
+  X(StreamGetCaptureInfo, 11030, kPlain)                      \
+  X(StreamGetCaptureInfo, 12030, kPlain)                      \
+  X(GraphGetNodes, 10000, kPlain)                             \
   X(GraphDestroy, 10000, kReleases)                           \
+  X(GraphInstantiateWithFlags, 11040, kPlain)                 \
+  X(GraphLaunch, 10000, kPlain)                               \
+  X(GraphExecDestroy, 10000, kReleases)                       \
+  X(PointerGetAttribute, 4000, kPlain)                        \
   X(MemGetInfo, 3020, kPlain)                                 \
   X(MemAlloc, 3020, kUnsafe)                                  \
   X(MemFree, 3020, kUnsafe | kReleases)                       \

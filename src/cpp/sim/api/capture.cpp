@@ -1,4 +1,4 @@
-// Graph capture, as far as it restricts other calls. Captured work is thrown away.
+// Graph capture: its beginning, its end and what can be asked meanwhile.
 #include <algorithm>
 
 #include "sim/api/api.hpp"
@@ -23,7 +23,9 @@ CUresult StreamBeginCapture_v10010(CUstream handle, CUstreamCaptureMode mode) {
     Misuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot capture");
   }
   if (IsOpen(stream->capture)) Misuse(CUDA_ERROR_ILLEGAL_STATE, "the stream is already capturing");
-  stream->capture = std::make_shared<Capture>(Capture{&host.ThisThread(), mode, stream->handle});
+  stream->capture = std::make_shared<Capture>(Capture{&host.ThisThread(), mode, stream->handle,
+                                                      host.graphs.Add(std::make_shared<Graph>())});
+  stream->behind.clear();
   host.captures.push_back(stream->capture);
   return CUDA_SUCCESS;
 }
@@ -42,9 +44,13 @@ CUresult StreamEndCapture_v10000(CUstream handle, CUgraph* graph) {
   }
   std::erase(host.captures, capture);
   const auto status = std::exchange(capture->status, CU_STREAM_CAPTURE_STATUS_NONE);
+  if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE && stream->behind == capture->captured) {
+    *graph = AsPointer<CUgraph>(capture->graph);
+    return CUDA_SUCCESS;
+  }
+  host.graphs.Remove(capture->graph);
   if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-  *graph = AsPointer<CUgraph>(host.graphs.Add(std::make_shared<Graph>()));
-  return CUDA_SUCCESS;
+  Misuse(CUDA_ERROR_STREAM_CAPTURE_UNJOINED, "the stream has not waited for all captured work");
 }
 
 CUresult StreamIsCapturing_v10000(CUstream handle, CUstreamCaptureStatus* status) {
@@ -59,9 +65,24 @@ CUresult StreamIsCapturing_v10000(CUstream handle, CUstreamCaptureStatus* status
   return CUDA_SUCCESS;
 }
 
-CUresult GraphDestroy_v10000(CUgraph graph) {
-  TheHost().graphs.Remove(AsNumber(graph));
+// Nodes have no handles here, so a stream's dependencies are reported as none.
+CUresult StreamGetCaptureInfo_v12030(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                     CUgraph* graph, const CUgraphNode** /*dependencies*/,
+                                     const CUgraphEdgeData** /*edges*/, size_t* dependency_count) {
+  const CUresult result = StreamIsCapturing_v10000(handle, status);
+  if (result != CUDA_SUCCESS || *status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return result;
+  const std::uint64_t captured_into = TheHost().StreamAt(handle)->capture->graph;
+  if (id != nullptr) *id = captured_into;
+  if (graph != nullptr) *graph = AsPointer<CUgraph>(captured_into);
+  if (dependency_count != nullptr) *dependency_count = 0;
   return CUDA_SUCCESS;
+}
+
+CUresult StreamGetCaptureInfo_v11030(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                     CUgraph* graph, const CUgraphNode** dependencies,
+                                     size_t* dependency_count) {
+  return StreamGetCaptureInfo_v12030(handle, status, id, graph, dependencies, nullptr,
+                                     dependency_count);
 }
 
 }  // namespace gpustream::sim

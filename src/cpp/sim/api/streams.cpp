@@ -1,4 +1,6 @@
 // Streams and events.
+#include <algorithm>
+
 #include "sim/api/api.hpp"
 
 namespace gpustream::sim {
@@ -30,6 +32,13 @@ std::vector<Ticket> Outstanding(CUevent handle) {
   return {event->record};
 }
 
+CUresult Record(Event& event, const std::shared_ptr<Stream>& stream) {
+  event.record = TheHost().Enqueue(stream, {});
+  event.capture = event.record ? nullptr : stream->capture;
+  if (event.capture) event.behind = stream->behind;
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 CUresult StreamCreateWithPriority_v5050(CUstream* stream, unsigned flags, int priority) {
@@ -50,6 +59,7 @@ CUresult StreamDestroy_v4000(CUstream handle) {
   if (IsOpen(stream->capture) && stream->capture->origin == stream->handle) {
     stream->capture->status = CU_STREAM_CAPTURE_STATUS_NONE;
     std::erase(host.captures, stream->capture);
+    host.graphs.Remove(stream->capture->graph);
   }
   return CUDA_SUCCESS;
 }
@@ -97,7 +107,10 @@ CUresult StreamWaitEvent_v3020(CUstream stream_handle, CUevent event_handle, uns
     Misuse(CUDA_ERROR_STREAM_CAPTURE_ISOLATION, "the event is from outside the stream's capture");
   }
   if (IsOpen(event->capture)) {
-    stream->capture = event->capture;
+    if (std::exchange(stream->capture, event->capture) != event->capture) stream->behind.clear();
+    for (const auto& [other, count] : event->behind) {
+      stream->behind[other] = std::max(stream->behind[other], count);
+    }
     return CUDA_SUCCESS;
   }
   Operation wait;
@@ -128,9 +141,17 @@ CUresult EventRecord_v2000(CUevent event_handle, CUstream stream_handle) {
   if (event->context != stream->context) {
     Misuse(CUDA_ERROR_INVALID_HANDLE, "the event and the stream are from different contexts");
   }
-  event->record = TheHost().Enqueue(stream, {});
-  event->capture = event->record ? nullptr : stream->capture;
-  return CUDA_SUCCESS;
+  return Record(*event, stream);
+}
+
+// The core never calls this form. CUDA's runtime promises that its events, which belong to the
+// primary context, work on every stream of their GPU, and so this form takes a partition's too.
+CUresult EventRecordWithFlags_v11010(CUevent event_handle, CUstream stream_handle, unsigned flags) {
+  Require(flags == 0, "only the default flags are simulated");
+  const auto event = EventAt(event_handle);
+  const auto stream = TheHost().StreamAt(stream_handle);
+  if (event->context == stream->context->gpu->primary) return Record(*event, stream);
+  return EventRecord_v2000(event_handle, stream_handle);
 }
 
 CUresult EventQuery_v2000(CUevent event) { return TheHost().Poll(Outstanding(event)); }
