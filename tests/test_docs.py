@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 
 
 def blocks(page, language):
@@ -32,9 +34,12 @@ def folder(tmp_path):
 
 @pages_with("python")
 def test_python_examples_run(page, folder):
+    """A text block right after an example is what it prints, wrapped to fit the page."""
     (folder / "page.py").write_text("\n".join(blocks(page, "python")))
     done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    for shown in re.findall(r"^```\n\n```text\n(.*?)^```", page.read_text(), re.M | re.S):
+        assert " ".join(shown.split()) in " ".join(done.stdout.split())
 
 
 @pages_with("console")
@@ -60,9 +65,24 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def links(page):
+    """Each link's file, and its anchor or an empty string."""
+    found = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text())
+    return [((page.parent / path if path else page).resolve(), anchor) for path, anchor in found]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
+    for target, anchor in links(page):
+        assert target.exists(), target
         assert not anchor or anchor in anchors(target), anchor
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {target for target, _ in links(README)}
+    assert [page.name for page in PAGES if page != README and page.resolve() not in linked] == []
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.name)
+def test_a_guide_has_something_that_runs_without_a_gpu(guide):
+    assert blocks(guide, "python") or blocks(guide, "console")
