@@ -10,6 +10,8 @@
 namespace gpustream {
 namespace {
 
+constexpr std::size_t kBlocksNamed = 5;
+
 // Every allocator of the process. Only opening, destruction and running out of memory come here,
 // and never with a heap's lock held.
 struct Census {
@@ -60,7 +62,8 @@ Allocator::Allocator(std::shared_ptr<Context> context, const AllocatorOptions& o
     pages.MapSpares();
   } catch (const CardFull&) {
     pages.ReleaseAll();
-    ThrowOutOfMemory("reserve its limit of " + SizeText(options.limit_bytes), true);
+    ThrowOutOfMemory("reserve its limit of " + SizeText(options.limit_bytes), true,
+                     options.limit_bytes);
   }
   heap_->NotePeak();
   const std::lock_guard lock(GetCensus().mutex);
@@ -96,10 +99,23 @@ Allocation Allocator::Allocate(std::size_t nbytes, const std::shared_ptr<GpuStre
   if (const Allocation allocation = TryAllocate(nbytes, stream); allocation.block != nullptr) {
     return allocation;
   }
-  return AllocateSlowly(nbytes, stream);
+  return AllocateSlowly(nbytes, stream, false);
 }
 
-Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream) {
+Allocation Allocator::AllocateForGraph(std::size_t nbytes,
+                                       const std::shared_ptr<GpuStream>& stream) {
+  const Allocation allocation = AllocateSlowly(nbytes, stream, true);
+  try {
+    if (!stream->IsCapturing()) stream->Synchronize();
+  } catch (...) {
+    Free(allocation.block);
+    throw;
+  }
+  return allocation;
+}
+
+Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
+                                     bool for_graph) {
   RefuseInForkedChild();
   if (&stream->context()->primary() != &context_->primary()) {
     throw ConfigError(name_ + " cannot allocate on a stream of another GPU");
@@ -112,9 +128,12 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
     if (const Allocation found = heap_->TryAllocate(nbytes, *stream); found.block != nullptr) {
       return found;
     }
-    Heap::Attempt attempt = heap_->Allocate(nbytes, stream, asked_neighbours);
+    Heap::Attempt attempt = heap_->Allocate(nbytes, stream, asked_neighbours, for_graph);
+    heap_->NotePeak();
     if (attempt.allocation.block != nullptr) return attempt.allocation;
     const bool must_wait = waiter.Expect(std::move(attempt.wait_for));
+    const bool refused = !must_wait && (!attempt.card_ran_out || asked_neighbours);
+    if (refused) heap_->counters().refusals.Add(1);
     lock.unlock();
 
     if (must_wait) {
@@ -125,6 +144,12 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
       ThrowOutOfMemory("allocate " + SizeText(nbytes), attempt.card_ran_out, nbytes);
     }
   }
+}
+
+void Allocator::PrepareForCapture() {
+  RefuseInForkedChild();
+  const std::lock_guard lock(heap_->lock);
+  heap_->order().Refresh();
 }
 
 bool Allocator::TryFree(Block* block) noexcept {
@@ -162,9 +187,7 @@ std::vector<std::shared_ptr<GpuStream>> Allocator::StreamsOf(Block* block) const
 }
 
 void Allocator::MarkLent(Block* block) noexcept {
-  if (InForkedChild()) return;
-  const std::lock_guard lock(heap_->lock);
-  Heap::MarkLent(block);
+  block->lent.store(true, std::memory_order_relaxed);
 }
 
 std::size_t Allocator::Trim() {
@@ -205,8 +228,34 @@ void Allocator::Close() {
 
 MemoryStats Allocator::Stats() const {
   RefuseInForkedChild();
-  const std::lock_guard lock(heap_->lock);
   return heap_->stats();
+}
+
+void Allocator::ResetPeaks() {
+  RefuseInForkedChild();
+  const std::lock_guard lock(heap_->lock);
+  Counters& counters = heap_->counters();
+  counters.peak_in_use_bytes.Set(counters.in_use_bytes.get());
+  counters.peak_reserved_bytes.Set(counters.reserved_bytes.get());
+}
+
+std::vector<LiveBlock> Allocator::LiveBlocks(std::size_t most) const {
+  RefuseInForkedChild();
+  std::unique_lock lock(heap_->lock);
+  std::vector<LiveBlock> blocks = heap_->LiveBlocks();
+  lock.unlock();
+  const auto end = blocks.begin() + static_cast<std::ptrdiff_t>(std::min(most, blocks.size()));
+  std::partial_sort(blocks.begin(), end, blocks.end(), [](const LiveBlock& a, const LiveBlock& b) {
+    return a.nbytes != b.nbytes ? a.nbytes > b.nbytes : a.address < b.address;
+  });
+  blocks.erase(end, blocks.end());
+  return blocks;
+}
+
+std::size_t Allocator::LargestAllocation() const {
+  RefuseInForkedChild();
+  const std::lock_guard lock(heap_->lock);
+  return heap_->closed ? 0 : heap_->LargestAllocation();
 }
 
 std::size_t Allocator::granularity_bytes() const noexcept { return heap_->pages().granularity(); }
@@ -248,15 +297,22 @@ void Allocator::ThrowOutOfMemory(const std::string& action, bool card_ran_out,
   } else if (!card_ran_out && request_bytes <= stats.limit_bytes - stats.in_use_bytes) {
     why = " A limit is rounded down to a multiple of " + SizeText(granularity_bytes()) + ".";
   }
-  throw OutOfMemoryError(
+  std::string largest;
+  for (const LiveBlock& block : LiveBlocks(kBlocksNamed)) {
+    largest +=
+        (largest.empty() ? " Its largest live blocks: " : ", ") + RoundedSizeText(block.nbytes);
+  }
+  if (!largest.empty()) why += largest + ".";
+  throw DeviceOutOfMemory(
       name_ + " cannot " + action + ": " + (card_ran_out ? "the card" : "its cap") +
-      " ran out. It has " + SizeText(stats.in_use_bytes) + " in use and " +
-      SizeText(stats.reserved_bytes) + " reserved, and its limit is " +
-      SizeText(stats.limit_bytes) + "." + why + " GPU " + std::to_string(context_->ordinal()) +
-      " has " + SizeText(free_bytes) + " free of " + SizeText(total_bytes) +
-      ": virtual devices hold " + SizeText(ours) + ", and " +
-      SizeText(total_bytes - std::min(total_bytes, free_bytes + ours)) +
-      " is outside the caps (CUDA contexts, other libraries and other processes).");
+          " ran out. It has " + SizeText(stats.in_use_bytes) + " in use and " +
+          SizeText(stats.reserved_bytes) + " reserved, and its limit is " +
+          SizeText(stats.limit_bytes) + "." + why + " GPU " + std::to_string(context_->ordinal()) +
+          " has " + SizeText(free_bytes) + " free of " + SizeText(total_bytes) +
+          ": virtual devices hold " + SizeText(ours) + ", and " +
+          SizeText(total_bytes - std::min(total_bytes, free_bytes + ours)) +
+          " is outside the caps (CUDA contexts, other libraries and other processes).",
+      name_, request_bytes, stats);
 }
 
 }  // namespace gpustream

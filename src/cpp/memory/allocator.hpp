@@ -20,6 +20,30 @@ struct MemoryStats {
   std::size_t peak_reserved_bytes = 0;
   std::uint64_t allocations = 0;
   std::uint64_t remaps = 0;
+  std::uint64_t refusals = 0;  // allocations that ran out of memory
+};
+
+struct LiveBlock {
+  CUdeviceptr address = 0;
+  std::size_t nbytes = 0;     // with its padding
+  CUstream stream = nullptr;  // that it was allocated on
+};
+
+// An allocator's refusal. Its message names the largest live blocks.
+class DeviceOutOfMemory : public OutOfMemoryError {
+ public:
+  DeviceOutOfMemory(const std::string& message, std::string name, std::size_t requested,
+                    const MemoryStats& stats)
+      : OutOfMemoryError(message),
+        device(std::move(name)),
+        requested_bytes(requested),
+        in_use_bytes(stats.in_use_bytes),
+        limit_bytes(stats.limit_bytes) {}
+
+  std::string device;
+  std::size_t requested_bytes;  // the block, or the limit that it was to take
+  std::size_t in_use_bytes;
+  std::size_t limit_bytes;
 };
 
 enum class Backing : std::uint8_t { kAuto, kVirtualMemory, kRegions };
@@ -59,6 +83,11 @@ class Allocator {
   Allocation TryAllocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
   // May wait for queued work.
   Allocation Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
+  // For a graph, so `stream` may be capturing. No queued work can touch the block, except what
+  // `stream` had queued when its capture began. May wait for the device's own work.
+  Allocation AllocateForGraph(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
+  // Call it just before a stream begins to capture, and AllocateForGraph has no exception.
+  void PrepareForCapture();
   // The same for Free: false means "call Free".
   bool TryFree(Block* block) noexcept;
   // Never waits for queued work, but may for another thread's driver calls on this allocator.
@@ -68,7 +97,7 @@ class Allocator {
   void RecordStream(Block* block, const std::shared_ptr<GpuStream>& stream);
   // The streams that may have work on a live block, its own first.
   std::vector<std::shared_ptr<GpuStream>> StreamsOf(Block* block) const;
-  // A library has the block, and may use it on streams that it never names.
+  // A library has the block, and may use it on streams that it never names. It takes no lock.
   void MarkLent(Block* block) noexcept;
 
   // Gives unused pages back to the driver if the device grows. Returns the bytes released.
@@ -78,7 +107,13 @@ class Allocator {
   // All or nothing.
   static void SetLimits(std::span<const NewLimit> limits);
 
+  // It takes no lock and makes no driver call.
   MemoryStats Stats() const;
+  void ResetPeaks();
+  // Largest first.
+  std::vector<LiveBlock> LiveBlocks(std::size_t most = SIZE_MAX) const;
+  // The largest size that Allocate would not refuse now.
+  std::size_t LargestAllocation() const;
   std::size_t granularity_bytes() const noexcept;
   Backing backing() const noexcept;
 
@@ -86,12 +121,13 @@ class Allocator {
   static std::size_t ReservedOnGpu(const Context& context);
 
  private:
-  Allocation AllocateSlowly(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
+  Allocation AllocateSlowly(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
+                            bool for_graph);
 
   // Takes back the idle pages of the other growing devices on the GPU. It does not wait.
   void ReclaimFromNeighbours() const;
   [[noreturn]] void ThrowOutOfMemory(const std::string& action, bool card_ran_out,
-                                     std::size_t request_bytes = SIZE_MAX) const;
+                                     std::size_t request_bytes) const;
 
   const std::shared_ptr<Context> context_;
   const std::string name_;

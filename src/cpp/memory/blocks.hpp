@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -36,9 +37,10 @@ struct alignas(64) Block {
   Block* previous = nullptr;  // neighbours in a bin
   Block* next = nullptr;
   FreeList* owner = nullptr;
-  std::uint64_t epoch : 48 = 0;  // when it was freed, on its owner's clock
+  std::uint64_t epoch : 40 = 0;  // when it was freed, on its owner's clock
   bool free = false;
-  std::uint8_t marks = 0;  // the user's own, cleared by Take
+  std::uint8_t marks = 0;          // the user's own, cleared by Take
+  std::atomic<bool> lent = false;  // the same, but set without a lock
 
   std::size_t end() const noexcept { return offset + size; }
   Range range() const noexcept { return {offset, end()}; }
@@ -198,6 +200,7 @@ class Blocks {
     if (block->size != size) Link(Split(block, size));
     block->free = false;
     block->marks = 0;
+    block->lent.store(false, std::memory_order_relaxed);
     return block;
   }
 

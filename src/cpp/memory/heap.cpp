@@ -15,11 +15,11 @@ Heap::Heap(Context& context, const AllocatorOptions& options) : context_(context
 }
 
 Heap::Attempt Heap::Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
-                             bool insist) {
-  if (nbytes > pages_->capacity() - stats_.in_use_bytes) return {};
+                             bool insist, bool for_graph) {
+  if (nbytes > pages_->capacity() - counters_.in_use_bytes.get()) return {};
   if (nbytes > context_.gpu().total_bytes) return {{}, {}, true};
   const ContextScope scope(context_);
-  if (stream->IsCapturing()) {
+  if (!for_graph && stream->IsCapturing()) {
     throw ConfigError(
         "cannot allocate on a stream that is capturing a CUDA graph: allocate before the capture");
   }
@@ -67,8 +67,10 @@ Heap::Attempt Heap::Search(Lane& lane, GpuStream& stream, std::size_t size, bool
   if (attempt.card_ran_out && !insist) return attempt;
 
   // Blocks that other streams still use: this stream waits for them, and the host does not.
-  if (order_.TakeBusy(lane, stream, size) && move_pages()) return attempt;
-  if (order_.TakeAllBusy(lane, stream) && move_pages()) return attempt;
+  if (!stream.IsCapturing()) {
+    if (order_.TakeBusy(lane, stream, size) && move_pages()) return attempt;
+    if (order_.TakeAllBusy(lane, stream) && move_pages()) return attempt;
+  }
 
   // Pages that can move once the host has waited.
   idle = FindIdlePages();
@@ -173,25 +175,36 @@ std::size_t Heap::Release(std::span<const Range> pages) {
   const std::size_t reserved_before = pages_->reserved();
   pages_->Evict(pages);
   while (pages_->ReleaseSpare(0)) continue;
+  NotePeak();
   return reserved_before - pages_->reserved();
 }
 
-MemoryStats Heap::stats() const noexcept {
-  MemoryStats stats = stats_;
-  stats.reserved_bytes = pages_->reserved();
-  stats.peak_reserved_bytes = std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
-  stats.remaps = pages_->remaps();
-  return stats;
+std::vector<LiveBlock> Heap::LiveBlocks() const {
+  std::vector<LiveBlock> live;
+  for (const Block* block = blocks_.first(); block != blocks_.top(); block = block->after) {
+    if (block->free || (block->marks & kFreed) != 0) continue;
+    live.push_back({pages_->Translate(block->range()), block->size, LaneOf(*block).handle()});
+  }
+  return live;
+}
+
+std::size_t Heap::LargestAllocation() {
+  std::size_t bytes =
+      std::min(pages_->headroom(), context_.ReadFreeBytes()) + pages_->spare_bytes();
+  for (const Range page : FindIdlePages().all) bytes += page.size();
+  return RoundDown(bytes, pages_->granularity());
 }
 
 void Heap::set_limit(std::size_t limit_bytes) noexcept {
-  stats_.limit_bytes = limit_bytes;
+  counters_.limit_bytes.Set(limit_bytes);
   // Far above any card, and low enough that no sum of sizes overflows.
   pages_->set_limit(std::min(limit_bytes, std::size_t{1} << 60));
 }
 
 void Heap::NotePeak() noexcept {
-  stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, pages_->reserved());
+  counters_.reserved_bytes.Set(pages_->reserved());
+  counters_.peak_reserved_bytes.RaiseTo(pages_->reserved());
+  counters_.remaps.Set(pages_->remaps());
 }
 
 }  // namespace gpustream

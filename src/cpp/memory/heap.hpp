@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "memory/allocator.hpp"
+#include "memory/counters.hpp"
 #include "memory/order/stream_order.hpp"
 #include "memory/pages/pages.hpp"
 #include "memory/spin_lock.hpp"
@@ -34,16 +35,19 @@ class Heap {
     return TakeIfBacked(*lane, RoundUp(nbytes, kBlockAlignment));
   }
   // Unless `insist`, it stops short of waits of any kind if the card's memory is what it lacks.
-  Attempt Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream, bool insist);
+  Attempt Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream, bool insist,
+                   bool for_graph);
 
   void Free(Block* block) noexcept {
-    stats_.in_use_bytes -= block->size;
-    if ((block->marks & kLent) != 0) {
+    counters_.in_use_bytes.Subtract(block->size);
+    block->marks |= kFreed;
+    if (block->lent.load(std::memory_order_relaxed)) {
       lent_ = {std::min(lent_.begin, block->offset), std::max(lent_.end, block->end())};
     }
     order_.Free(block);
   }
-  static void MarkLent(Block* block) noexcept { block->marks |= kLent; }
+  std::vector<LiveBlock> LiveBlocks() const;
+  std::size_t LargestAllocation();
 
   // Pages under no live block, in order: those that no work can touch, and all.
   struct IdlePages {
@@ -61,11 +65,12 @@ class Heap {
   // Gives the spares and these pages back to the driver. Returns the bytes.
   std::size_t Release(std::span<const Range> pages);
 
-  MemoryStats stats() const noexcept;
+  MemoryStats stats() const noexcept { return counters_.Read(); }
+  Counters& counters() noexcept { return counters_; }
   void set_limit(std::size_t limit_bytes) noexcept;
   void NotePeak() noexcept;
   Allocation AllocateEmpty() noexcept {
-    ++stats_.allocations;
+    counters_.allocations.Add(1);
     return {&empty_, 0};
   }
   // It needs no lock, which reading the block's size would.
@@ -77,7 +82,7 @@ class Heap {
   bool closed = false;
 
  private:
-  static constexpr std::uint8_t kLent = StreamOrder::kHasUses << 1;
+  static constexpr std::uint8_t kFreed = StreamOrder::kHasUses << 1;
   static constexpr Range kNothing{SIZE_MAX, 0};
 
   Allocation TakeIfBacked(Lane& lane, std::size_t size) {
@@ -92,9 +97,9 @@ class Heap {
   Block* Take(Lane& lane, Spot spot, std::size_t size) {
     blocks_.Reserve();
     ++lane.live_blocks;
-    ++stats_.allocations;
-    stats_.in_use_bytes += size;
-    stats_.peak_in_use_bytes = std::max(stats_.peak_in_use_bytes, stats_.in_use_bytes);
+    counters_.allocations.Add(1);
+    counters_.in_use_bytes.Add(size);
+    counters_.peak_in_use_bytes.RaiseTo(counters_.in_use_bytes.get());
     return blocks_.Take(lane, spot, size);
   }
 
@@ -107,7 +112,7 @@ class Heap {
 
   Context& context_;
   std::unique_ptr<Pages> pages_;
-  MemoryStats stats_;
+  Counters counters_;
   Range lent_ = kNothing;  // spans the lent blocks that were freed since GuardLentPages
   int waiters_ = 0;
   Blocks blocks_;

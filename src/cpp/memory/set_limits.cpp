@@ -154,7 +154,8 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
                !std::exchange(asked_neighbours, true)) {
       taker.ReclaimFromNeighbours();
     } else {
-      taker.ThrowOutOfMemory("change its limit to " + SizeText(failed->new_limit), true);
+      taker.ThrowOutOfMemory("change its limit to " + SizeText(failed->new_limit), true,
+                             failed->new_limit);
     }
   }
 }

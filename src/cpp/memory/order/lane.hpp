@@ -30,6 +30,7 @@ class Lane : public FreeList, public std::enable_shared_from_this<Lane> {
   bool Matches(const GpuStream& stream) const noexcept {
     return stream.handle() == handle_ && &stream.context()->primary() == gpu_.get();
   }
+  CUstream handle() const noexcept { return handle_; }
   // Null unless the lane keeps its stream alive.
   const StreamHold* held() const noexcept { return held_.get(); }
   // Whether it holds the stream, and the stream may reuse its blocks.
