@@ -66,6 +66,7 @@ CASES = [
         env={"TF_DEVICE_MIN_SYS_MEMORY_IN_MB": "9"},
     ),
     case("fraction-serving-flag", FRACTION, options("per_process_gpu_memory_fraction: 0.5")),
+    case("threads-serving-flag", "intra_op_parallelism_threads", "intra_op_parallelism_threads: 2"),
     case(
         "fraction-with-virtual-devices",
         FRACTION,
@@ -195,7 +196,7 @@ def test_every_code_is_tested_and_documented_under_its_severity():
         for severity, table in re.findall(r"### (Error|Warning|Note)s\n(.*?)(?=\n#|\Z)", page, re.S)
         for code in re.findall(r"^\| `([a-z-]+)` \|", table, re.M)
     }
-    assert documented == {**CODES, **dict.fromkeys(NOTICE_CODES, "warning")}
+    assert documented == {**CODES, **NOTICE_CODES}
 
 
 def test_all_faults_come_at_once_with_errors_first():

@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from gpustream._util.files import write_atomically
 from gpustream.cli.output import print_warning
-from gpustream.config import READ_FORMS, WRITE_FORMS, ConfigProto, dump_config, read_config
+from gpustream.config import (
+    READ_FORMS,
+    WRITE_FORMS,
+    ConfigProto,
+    ReadConfig,
+    dump_config,
+    read_config,
+)
 from gpustream.config.editing import set_field
+from gpustream.config.form_names import DEVICE_FORMS
 from gpustream.config.notices import FIELD_CODES
+from gpustream.config.reading import as_config
 from gpustream.errors import InputError
 
 
 def command(
-    to: Annotated[str, typer.Option(metavar="FORM", help=f"One of {', '.join(WRITE_FORMS)}.")],
+    to: Annotated[
+        str, typer.Option(metavar="FORM", help=f"One of {', '.join(WRITE_FORMS + DEVICE_FORMS)}.")
+    ],
     source: Annotated[
         str | None,
         typer.Argument(metavar="CONFIG", help="A file, or - for stdin. Default: an empty config."),
@@ -33,6 +45,14 @@ def command(
         list[str] | None,
         typer.Option("--set", metavar="PATH=VALUE", help="Set a field. May be repeated."),
     ] = None,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--gpu",
+            metavar="SPEC",
+            help="A GPU of the host, for sizes that depend on the card. Repeatable.",
+        ),
+    ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The identifier in source code.")
     ] = None,
@@ -44,17 +64,20 @@ def command(
     """Write a config in another form, changing fields on the way if asked."""
     if source is None and form is not None:
         raise InputError("--from needs a CONFIG; give - to read stdin")
-    config = ConfigProto() if source is None else _read(source, form, output)
-    for assignment in assignments or ():
-        set_field(config, assignment)
-    write_atomically(output, _as_file(dump_config(config, to, name=name)))
+    read = read_config(ConfigProto()) if source is None else _read(source, form, output)
+    if assignments:
+        config = as_config(read, gpu or None)
+        for assignment in assignments:
+            set_field(config, assignment)
+        read = read_config(config)
+    write_atomically(output, _as_file(dump_config(read, to, name=name, gpus=gpu or None)))
 
 
 def _as_file(written: str | bytes) -> bytes:
     return written if isinstance(written, bytes) else (written.rstrip("\n") + "\n").encode()
 
 
-def _read(source: str, form: str | None, output: str) -> ConfigProto:
+def _read(source: str, form: str | None, output: str) -> ReadConfig:
     read = read_config(source, form=form)
     for notice in read.notices:
         if notice.code not in FIELD_CODES:  # dump_config says what becomes of these
@@ -64,7 +87,9 @@ def _read(source: str, form: str | None, output: str) -> ConfigProto:
         if _is_same_file(source, output):
             raise InputError(f"{output}: replacing it would lose {others}; write to another file")
         print_warning(f"{read.source}: only the session config is converted, not {others}")
-    return read.config
+    if read.form in ("text", "json", "binary") and not read.config.ByteSize():
+        print_warning(f"{read.source}: the file sets nothing, so the result is an empty config")
+    return replace(read, notices=tuple(n for n in read.notices if n.code in FIELD_CODES))
 
 
 def _is_same_file(source: str, output: str) -> bool:

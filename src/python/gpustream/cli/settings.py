@@ -27,7 +27,12 @@ _ONE_THREAD = (
     "session's own; or set TF_NUM_INTRAOP_THREADS=1 and TF_NUM_INTEROP_THREADS=-1."
 )
 # The table says what gpustream acts on, and the rest is for `validate`.
-_LEFT_TO_VALIDATE = ("not-acted-on", "checks-skipped", "fraction-serving-flag")
+_LEFT_TO_VALIDATE = (
+    "not-acted-on",
+    "checks-skipped",
+    "fraction-serving-flag",
+    "threads-serving-flag",
+)
 
 
 def command(

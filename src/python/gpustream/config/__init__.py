@@ -3,7 +3,13 @@
 from gpustream.config.form_names import READ_FORMS, WRITE_FORMS
 from gpustream.config.limits import check_device_count
 from gpustream.config.notices import NOTICE_CODES, Notice, ReadConfig
-from gpustream.config.reading import load_config, parse_config, read_config
+from gpustream.config.reading import (
+    error_line,
+    load_config,
+    parse_config,
+    read_config,
+    read_configs,
+)
 from gpustream.config.schema import ConfigProto
 from gpustream.config.writing import dump_config
 
@@ -16,7 +22,9 @@ __all__ = [
     "ReadConfig",
     "check_device_count",
     "dump_config",
+    "error_line",
     "load_config",
     "parse_config",
     "read_config",
+    "read_configs",
 ]

@@ -2,5 +2,17 @@
 
 WRAPPER_FORMS = ("serving", "server")
 LANGUAGES = ("c", "go", "java", "rust", "csharp", "python")
-READ_FORMS = ("text", "json", "binary", "hex", "base64", *LANGUAGES, *WRAPPER_FORMS, "log")
+READ_FORMS = (
+    "text",
+    "json",
+    "binary",
+    "hex",
+    "base64",
+    *LANGUAGES,
+    *WRAPPER_FORMS,
+    "log",
+    "slices",
+)
 WRITE_FORMS = ("text", "json", "binary", "hex", "base64", *LANGUAGES, "serving")
+# These are written too, but say only which devices there are and little else of a config.
+DEVICE_FORMS = ("slices",)

@@ -5,14 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gpustream._util.limits import MAX_DEVICES
+from gpustream._util.unreadable import Unreadable
 from gpustream.errors import InputError
 
 if TYPE_CHECKING:
     from gpustream.config.schema import ConfigProto
 
 MAX_INPUT_BYTES = 16 << 20
+MAX_DOCUMENT_CHARACTERS = 1 << 20  # TOML, YAML, Python and scripts, whose parsers are slow or large
 MAX_SOURCE_TOKENS = 500_000
 MAX_UNKNOWN_FIELDS = 10_000
+
+
+def check_length(text: str, limit: int, what: str) -> None:
+    if len(text.strip("\n")) > limit:  # a part of a file is padded to keep its lines
+        raise Unreadable(f"{what} is limited to {limit >> 20} MiB")
 
 
 def too_many_devices(count: int) -> str:

@@ -1,15 +1,24 @@
-"""What reading a config has to say besides the config."""
+"""What reading gives: a config, where it stands in its file, and what there is to say about it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from gpustream._util.unreadable import Unreadable
+from gpustream.config.field_lines import FieldLines
 
 if TYPE_CHECKING:
     from gpustream.config.schema import ConfigProto
+    from gpustream.planning.slices import Slice
+
+Severity: TypeAlias = Literal["error", "warning", "note"]
 
 FIELD_CODES = ("unknown-field", "removed-field")
-NOTICE_CODES = ("text-encoding", "pasted-characters", *FIELD_CODES)
+NOTICE_CODES: Mapping[str, Severity] = {
+    **dict.fromkeys(("text-encoding", "pasted-characters", *FIELD_CODES), "warning"),
+}
 
 
 @dataclass(frozen=True)
@@ -19,17 +28,56 @@ class Notice:
     code: str
     message: str
     fix: str
+    field: str = ""
+
+    @property
+    def severity(self) -> Severity:
+        return NOTICE_CODES[self.code]
 
 
 @dataclass(frozen=True)
 class ReadConfig:
-    """A config, the form that it came in and the name that messages give its source.
-
-    `left_out` has the settings of an enclosing serving config or ServerDef that are not in it.
-    """
+    """A config, the form that it came in and the name that messages give its source."""
 
     config: ConfigProto
     form: str
     source: str = ""
     notices: tuple[Notice, ...] = ()
+    #: What else the file holds, such as the other settings of a serving config.
     left_out: tuple[str, ...] = ()
+    #: Which part of its file it is, such as "Deployment tagger, container serving".
+    place: str = ""
+    line: int | None = None
+    lines: FieldLines = field(default_factory=FieldLines, compare=False, repr=False)
+    #: The variables that the file sets for the process.
+    env: Mapping[str, str] = field(default_factory=dict)
+    #: A Slices file has these, and an empty `config`: its sizes may depend on the card.
+    slices: tuple[Slice, ...] | None = None
+    pace_depth: int | None = None
+    #: For tf.config's calls: the config, and what goes wrong, on a host with so many GPUs.
+    on_host: Callable[[int], tuple[ConfigProto, tuple[Notice, ...]]] | None = field(
+        default=None, compare=False, repr=False
+    )
+
+    @property
+    def title(self) -> str:
+        return f"{self.source} ({self.place})" if self.place else self.source
+
+    @property
+    def may_be_session_file(self) -> bool:
+        """Whether TF Serving could take it as its --tensorflow_session_config_file."""
+        return self.form == "text"
+
+    def line_of(self, path: str) -> int | None:
+        """The line that sets a field or a variable, or else the nearest that encloses it."""
+        return self.lines.find(path) or self.line
+
+    def for_gpu_count(self, count: int) -> ReadConfig:
+        if self.on_host is None:
+            return self
+        config, notices = self.on_host(count)
+        return replace(self, config=config, notices=(*self.notices, *notices))
+
+
+#: One of a file's configs, or why that one cannot be read.
+Found: TypeAlias = ReadConfig | Unreadable

@@ -7,9 +7,9 @@ from typing import Any, Literal, overload
 
 from google.protobuf import text_format
 
-from gpustream.config.form_names import LANGUAGES, WRITE_FORMS
+from gpustream.config.form_names import DEVICE_FORMS, LANGUAGES, WRITE_FORMS
 from gpustream.config.notices import FIELD_CODES
-from gpustream.config.reading import from_slices, known_form, read_config
+from gpustream.config.reading import as_config, known_form, read_config
 from gpustream.config.schema import ConfigProto
 from gpustream.errors import InputError
 
@@ -31,17 +31,21 @@ def dump_config(
     describes the host, for Slices that give a percentage or a "high" priority. What the form
     cannot hold is reported to the "gpustream" logger, and what Slices lose as a UserWarning.
     """
-    form = known_form(form, WRITE_FORMS)
+    form = known_form(form, (*WRITE_FORMS, *DEVICE_FORMS))
     if name is not None and form not in LANGUAGES:
         raise InputError(f"a name is only for source code ({', '.join(LANGUAGES)}), not for {form}")
-    read = read_config(from_slices(config, gpus) or config)
+    read = read_config(config)
     for notice in read.notices:
-        is_lost = form in _FORMS_BY_FIELD_NAME and notice.code in FIELD_CODES
+        is_lost = form in (*_FORMS_BY_FIELD_NAME, *DEVICE_FORMS) and notice.code in FIELD_CODES
         loss = f"; {form} cannot hold it, so it is left out" if is_lost else ""
         logging.getLogger("gpustream").warning("%s%s", notice.message, loss)
+    if form == "slices":
+        from gpustream.config.formats.slices import to_slices, to_toml
+
+        return to_toml(read.slices or to_slices(read, gpus), read.pace_depth)
     if form in _FORMS_BY_FIELD_NAME:
-        return _by_field_name(read.config, form)
-    return _from_bytes(read.config, form, name)
+        return _by_field_name(as_config(read, gpus), form)
+    return _from_bytes(as_config(read, gpus), form, name)
 
 
 def _by_field_name(config: ConfigProto, form: str) -> str:

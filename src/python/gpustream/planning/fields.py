@@ -50,7 +50,11 @@ def check_session(config: ConfigProto, settings: Settings, findings: Findings) -
 
 
 def check_gpu_options(
-    config: ConfigProto, form: str | None, host: Host, settings: Settings, findings: Findings
+    config: ConfigProto,
+    may_be_session_file: bool,
+    host: Host,
+    settings: Settings,
+    findings: Findings,
 ) -> None:
     """What matters once there is a GPU device."""
     options = config.gpu_options
@@ -78,13 +82,28 @@ def check_gpu_options(
         message = "TensorFlow would use unified memory; gpustream's Runtime refuses it."
         fix = "Remove it to open the config with gpustream."
         findings.add("unified-memory", f"{EXPERIMENTAL}.use_unified_memory", message, fix)
-    if options.per_process_gpu_memory_fraction > 0 and form in ("text", None):
+    if options.per_process_gpu_memory_fraction > 0 and may_be_session_file:
         message = (
             "If this is TF Serving's --tensorflow_session_config_file, Serving overwrites the "
             "fraction with its own flag, which is 0 unless given."
         )
         fix = "Pass Serving --per_process_gpu_memory_fraction too, or use a platform config."
         findings.add("fraction-serving-flag", FRACTION, message, fix)
+
+
+def report_serving_threads(config: ConfigProto, findings: Findings) -> None:
+    """TF Serving sets both counts from its flags after it has read a session file."""
+    for field in ("intra_op_parallelism_threads", "inter_op_parallelism_threads"):
+        if getattr(config, field):
+            message = (
+                "If this is TF Serving's --tensorflow_session_config_file, Serving overwrites both "
+                "thread counts with its own flags, which are 0 unless given."
+            )
+            fix = (
+                "Pass Serving --tensorflow_intra_op_parallelism and "
+                "--tensorflow_inter_op_parallelism too, or use a platform config."
+            )
+            findings.add("threads-serving-flag", field, message, fix)
 
 
 def copy_stream_count(config: ConfigProto) -> int:

@@ -28,7 +28,7 @@ _CODES_BY_SEVERITY: Mapping[Severity, str] = {
     "note": """
         checks-skipped  cpu-only  empty-config  fewer-gpus-than-asked  fraction-serving-flag
         limit-truncated  not-acted-on  setting-inherited  setting-unused  sms-rounded
-        unified-memory
+        threads-serving-flag  unified-memory
     """,
 }
 CODES: Mapping[str, Severity] = {

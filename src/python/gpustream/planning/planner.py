@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -77,20 +78,26 @@ def _plan_slices(slices: Sequence[Slice] | None, host: Host, sms: Mapping[str, i
 
 def plan_config(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = None) -> Plan:
     """`plan` for a config that has been read."""
+    host = with_variables_of(read, host)
+    if read.slices is not None:
+        return _plan_slices(read.slices, host, sms)
+    read = on_host(read, host)
     config = read.config
     findings = Findings(reading_findings(read))
     host = apply_cuda_mask(host, findings)
     settings = Settings(config, host, findings)
     cpu_count = count_cpus(config, host, findings)
     fields.check_session(config, settings, findings)
+    may_be_session_file = read.may_be_session_file or not _is_file(read)
+    if may_be_session_file:
+        fields.report_serving_threads(config, findings)
     try:
         devices = plan_devices(config, host, settings, findings)
     except InputError as error:
         raise InputError(f"{read.source}: {error}") from None
     # TensorFlow reads the other GPU options only if it comes to build a device.
     if devices or (devices is not None and (not host.gpus or findings.refused_with_a_gpu)):
-        form = read.form if _is_file(read) else None
-        fields.check_gpu_options(config, form, host, settings, findings)
+        fields.check_gpu_options(config, may_be_session_file, host, settings, findings)
     if devices is not None:
         _report_host(config, host, findings)
     devices = _partition([] if host.gpus == () else devices, host, sms, findings)
@@ -113,9 +120,23 @@ def plan_config(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = No
     )
 
 
+def with_variables_of(read: ReadConfig, host: Host) -> Host:
+    """`host` with the variables that the config's file sets for the process."""
+    if not read.env:
+        return host
+    is_masked = host.masked and "CUDA_VISIBLE_DEVICES" not in read.env
+    return dataclasses.replace(host, env={**host.env, **read.env}, masked=is_masked)
+
+
+def on_host(read: ReadConfig, host: Host) -> ReadConfig:
+    """What `read` comes to on `host`, since tf.config's calls depend on how many GPUs it shows."""
+    gpus = apply_cuda_mask(host, Findings()).gpus if read.on_host else None
+    return read if gpus is None else read.for_gpu_count(len(gpus))
+
+
 def reading_findings(read: ReadConfig) -> list[Finding]:
-    found = [Finding(each.code, "warning", "", each.message, each.fix) for each in read.notices]
-    if _is_file(read) and not read.config.ListFields():
+    found = [Finding(n.code, n.severity, n.field, n.message, n.fix) for n in read.notices]
+    if _is_file(read) and not read.config.ListFields() and not (read.env or read.on_host):
         message = "The file sets nothing, so TensorFlow's defaults apply."
         fix = "If that is not meant, check the step that wrote the file."
         found.append(Finding("empty-config", "note", "", message, fix))

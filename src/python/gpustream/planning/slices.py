@@ -180,7 +180,7 @@ def slices_to_config(slices: Sequence[Slice], gpus: HostSpec | None = None) -> C
         if device.memory_limit_bytes is None:
             raise ConfigError(
                 f"slices[{index}]: a memory of {quote(piece.memory)} depends on the card, and a "
-                'ConfigProto holds MiB; pass gpus=, such as gpus="h100-80gb"'
+                'ConfigProto holds MiB; pass gpus="h100-80gb", --gpu h100-80gb or the like'
             )
         if device.memory_limit_bytes < MIB:
             raise ConfigError(f"slices[{index}]: a ConfigProto cannot hold a limit under 1 MiB")
