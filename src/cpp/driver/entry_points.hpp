@@ -49,6 +49,8 @@
 
 // The core works without these, less the feature that needs them.
 #define GPUSTREAM_OPTIONAL_ENTRY_POINTS(X)       \
+  X(DeviceCanAccessPeer, 4000)                   \
+  X(DevicePrimaryCtxGetState, 7000)              \
   X(MemGetAllocationGranularity, 10020)          \
   X(MemAddressReserve, 10020)                    \
   X(MemAddressFree, 10020)                       \

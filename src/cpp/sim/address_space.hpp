@@ -37,6 +37,7 @@ struct Physical {
   Gpu& gpu;
   const std::uint64_t size;
   SparseBytes bytes;
+  std::uint64_t times_mapped = 0;
 };
 
 struct Mapping {
@@ -72,7 +73,8 @@ class AddressSpace {
   void Copy(std::uint64_t target, Range source);
 
   Mappings mappings;
-  std::map<std::uint64_t, std::uint64_t> reservations;  // sizes by address
+  std::map<std::uint64_t, std::uint64_t> reservations;      // sizes by address
+  std::uint64_t reservable_bytes = std::uint64_t{1} << 47;  // what a process has on x86-64
 
  private:
   static constexpr std::uint64_t kDeviceBase = std::uint64_t{1} << 52;

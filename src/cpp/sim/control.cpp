@@ -124,6 +124,8 @@ constexpr GpustreamSimControl kControl{
     .now_ns = [] { return LockedHost()->scheduler.now_ns(); },
     .sleep_until_ns = [](std::int64_t time_ns) { LockedHost()->scheduler.SleepUntil(time_ns); },
     .wait_ns = [](std::int64_t limit_ns) { LockedHost()->scheduler.WaitForFinish(limit_ns); },
+    .set_reservable_bytes =
+        [](std::uint64_t bytes) { LockedHost()->memory.reservable_bytes = bytes; },
 };
 
 }  // namespace

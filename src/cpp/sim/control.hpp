@@ -28,7 +28,9 @@ struct GpustreamSimDriver {
   int version = 13000;
   int init_error = 0;  // what cuInit returns
   bool virtual_memory = true;
-  bool stubs = true;  // an unknown name resolves to a NOT_SUPPORTED stub, and not to null
+  bool stubs = true;        // an unknown name resolves to a NOT_SUPPORTED stub, and not to null
+  bool integrated = false;  // cuMemGetInfo shows a third of what can be allocated
+  bool wsl2 = false;        // a full card is reported as NOT_READY
 };
 
 // Any thread may call these. Returned text lasts until that thread's next control call.
@@ -67,6 +69,9 @@ struct GpustreamSimControl {
   void (*sleep_until_ns)(std::int64_t time_ns);
   // The same, but it returns as soon as any operation has finished.
   void (*wait_ns)(std::int64_t limit_ns);
+
+  // Sets what all address reservations may come to.
+  void (*set_reservable_bytes)(std::uint64_t bytes);
 };
 
 [[gnu::visibility("default")]] const GpustreamSimControl* gpustream_sim_control();

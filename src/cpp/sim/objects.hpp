@@ -34,6 +34,9 @@ struct Gpu {
   std::uint64_t Bit() const { return std::uint64_t{1} << ordinal; }
   std::uint64_t FreeBytes() const { return description.free_bytes - used_bytes - foreign_bytes; }
   int Capability() const { return description.major * 10 + description.minor; }
+  bool IsPeerOf(const Gpu& other) const {
+    return &other != this && other.Capability() == Capability();
+  }
   bool HasRdma() const { return description.major >= 7 && description.minor == 0; }
 
   unsigned ThreadsPerSm() const {
@@ -58,6 +61,7 @@ struct Context {
   std::uint64_t handle = 0;
   std::uint64_t green_handle = 0;  // zero for a primary context
   bool alive = true;
+  std::uint64_t enabled_peers = 0;  // a bit for each GPU
   std::vector<std::weak_ptr<Stream>> blocking_streams;
   // The per-thread streams, and under null the legacy one.
   std::map<const Thread*, std::shared_ptr<Stream>> default_streams;

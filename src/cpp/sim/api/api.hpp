@@ -75,6 +75,9 @@
   X(MemcpyHtoDAsync, 3020, kPlain)                            \
   X(MemcpyDtoHAsync, 3020, kPlain)                            \
   X(MemcpyDtoDAsync, 3020, kPlain)                            \
+  X(MemcpyPeerAsync, 4000, kPlain)                            \
+  X(DeviceCanAccessPeer, 4000, kHostOnly)                     \
+  X(CtxEnablePeerAccess, 4000, kPlain)                        \
   X(MemsetD8Async, 3020, kPlain)                              \
   X(MemGetAllocationGranularity, 10020, kVirtual)             \
   X(MemAddressReserve, 10020, kVirtual | kUnsafe)             \

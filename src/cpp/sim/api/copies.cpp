@@ -1,4 +1,5 @@
 // Copies and fills.
+#include "sim/aliasing.hpp"
 #include "sim/api/api.hpp"
 
 namespace gpustream::sim {
@@ -36,7 +37,8 @@ CUresult EnqueueCopy(std::uint64_t target, std::uint64_t source, size_t size, CU
   const Range written{target, size};
   const Range read{source, size};
   Require(target != 0 && source != 0, "a pointer is null");
-  Require(!written.Overlaps(read), "the source and the target overlap");
+  Require(!written.Overlaps(read) && !AreAliases(written, read),
+          "the source and the target overlap");
   // The worst that the driver may do with pageable memory: wait for the stream, and still return
   // before the copy is done.
   if ((IsPageable(written) || IsPageable(read)) && !IsOpen(stream->capture)) {
@@ -52,6 +54,9 @@ CUresult EnqueueCopy(std::uint64_t target, std::uint64_t source, size_t size, CU
   Operation copy = Transfer(engine, size);
   copy.touches = {written, read};
   copy.effect = [=] { TheHost().memory.Copy(target, read); };
+  if (!IsOpen(stream->capture) && RacesWithAnAlias(read, host.Predecessors(*stream))) {
+    copy.effect = [=] { TheHost().memory.Write(target, {size, kUnwrittenByte}); };
+  }
   host.Enqueue(stream, std::move(copy));
   return CUDA_SUCCESS;
 }

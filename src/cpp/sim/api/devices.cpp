@@ -59,6 +59,8 @@ int Attribute(const Gpu& gpu, CUdevice_attribute attribute) {
       return TheHost().driver.virtual_memory ? 1 : 0;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
       return gpu.HasRdma() ? 1 : 0;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+      return TheHost().driver.integrated ? 1 : 0;
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS:
     case CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED:

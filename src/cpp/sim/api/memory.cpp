@@ -30,7 +30,10 @@ void RemoveAllocation(std::uint64_t address, Mapping::Kind kind) {
 
 CUresult MemGetInfo_v3020(size_t* free_bytes, size_t* total_bytes) {
   const Gpu& gpu = *TheHost().CurrentContext()->gpu;
-  if (free_bytes != nullptr) *free_bytes = gpu.FreeBytes();
+  if (free_bytes != nullptr) {
+    // The page cache counts as used, though it makes way for an allocation.
+    *free_bytes = TheHost().driver.integrated ? gpu.FreeBytes() / 3 : gpu.FreeBytes();
+  }
   if (total_bytes != nullptr) *total_bytes = gpu.description.total_bytes;
   return CUDA_SUCCESS;
 }
@@ -40,7 +43,9 @@ CUresult MemAlloc_v3020(CUdeviceptr* address, size_t size) {
   Gpu& gpu = *host.CurrentContext()->gpu;
   CUdeviceptr& result = Deref(address);
   Require(size > 0, "the size is 0");
-  if (size > gpu.FreeBytes()) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (size > gpu.FreeBytes()) {
+    return host.driver.wsl2 ? CUDA_ERROR_NOT_READY : CUDA_ERROR_OUT_OF_MEMORY;
+  }
   const auto unit = size > kGranularityBytes / 2 ? kGranularityBytes : kAllocationAlignmentBytes;
   auto physical = std::make_shared<Physical>(gpu, RoundUp(size, unit));
   result = host.memory.NewAddress(size, unit);

@@ -9,9 +9,6 @@
 namespace gpustream::sim {
 namespace {
 
-// What a process can address on x86-64.
-constexpr std::uint64_t kAddressSpaceBytes = std::uint64_t{1} << 47;
-
 void CheckGranular(std::uint64_t address, std::uint64_t size) {
   Require(size > 0 && size % kGranularityBytes == 0,
           "the size is not a positive multiple of the granularity");
@@ -62,8 +59,8 @@ CUresult MemAddressReserve_v10020(CUdeviceptr* address, size_t size, size_t alig
   CheckGranular(hint, size);
   Require(alignment == 0 || std::has_single_bit(alignment), "the alignment is not a power of two");
   Require(flags == 0, "the flags must be 0");
-  std::uint64_t left = kAddressSpaceBytes;
-  for (const auto& [base, reserved] : memory.reservations) left -= reserved;
+  std::uint64_t left = memory.reservable_bytes;
+  for (const auto& [base, reserved] : memory.reservations) left -= std::min(left, reserved);
   if (size > left || alignment > left) return CUDA_ERROR_OUT_OF_MEMORY;
   result = memory.NewAddress(size, std::max<std::uint64_t>(alignment, kGranularityBytes));
   memory.reservations[result] = size;
@@ -92,7 +89,9 @@ CUresult MemCreate_v10020(CUmemGenericAllocationHandle* handle, size_t size,
   CUmemGenericAllocationHandle& result = Deref(handle);
   CheckGranular(0, size);
   Require(flags == 0, "the flags must be 0");
-  result = TheHost().physical.Add(std::make_shared<Physical>(GpuOfProperties(properties), size));
+  Gpu& gpu = GpuOfProperties(properties);
+  if (TheHost().driver.wsl2 && size > gpu.FreeBytes()) return CUDA_ERROR_NOT_READY;
+  result = TheHost().physical.Add(std::make_shared<Physical>(gpu, size));
   return CUDA_SUCCESS;
 }
 
@@ -114,6 +113,7 @@ CUresult MemMap_v10020(CUdeviceptr address, size_t size, size_t offset,
               address + size <= std::prev(next)->first + std::prev(next)->second,
           "the range is not inside one reservation");
   Require(host.memory.Overlapping({address, size}).empty(), "the range is already mapped");
+  ++physical->times_mapped;
   host.memory.mappings.emplace(address,
                                Mapping{Mapping::Kind::kVirtual, size, std::move(physical)});
   return CUDA_SUCCESS;
@@ -141,7 +141,10 @@ CUresult MemSetAccess_v10020(CUdeviceptr address, size_t size, const CUmemAccess
   Require(grants != nullptr && count > 0, "there is no access descriptor");
   const auto found = WholeMappings({address, size});
   for (const CUmemAccessDesc& grant : std::span(grants, count)) {
-    const std::uint64_t bit = GpuAtLocation(grant.location).Bit();
+    const Gpu& gpu = GpuAtLocation(grant.location);
+    const Gpu& home = found.front()->second.physical->gpu;
+    if (&gpu != &home && !gpu.IsPeerOf(home)) Refuse(CUDA_ERROR_INVALID_DEVICE);
+    const std::uint64_t bit = gpu.Bit();
     const bool writes = grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     const bool reads = writes || grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READ;
     if (!reads) host.CheckUnused({address, size});

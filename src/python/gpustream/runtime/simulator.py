@@ -49,6 +49,8 @@ class _Driver(ctypes.Structure):
         ("init_error", c_int),
         ("virtual_memory", c_bool),
         ("stubs", c_bool),
+        ("integrated", c_bool),
+        ("wsl2", c_bool),
     ]
 
 
@@ -71,6 +73,7 @@ class _Control(ctypes.Structure):
         ("now_ns", CFUNCTYPE(c_int64)),
         ("sleep_until_ns", CFUNCTYPE(None, c_int64)),
         ("wait_ns", CFUNCTYPE(None, c_int64)),
+        ("set_reservable_bytes", CFUNCTYPE(None, c_uint64)),
     ]
 
 
@@ -79,7 +82,8 @@ class Simulator:
 
     `library_path` is its driver. `missing` names entry points that the driver lacks, and
     `init_error` is what cuInit returns. Without `stubs`, a function that is not simulated resolves
-    to null instead of failing when it is called.
+    to null instead of failing when it is called. An `integrated` GPU shows a third of its free
+    memory, `wsl2` reports a full card as error 600, and `reservable_bytes` limits addresses.
     """
 
     def __init__(
@@ -91,21 +95,28 @@ class Simulator:
         init_error: int = 0,
         missing: Iterable[str] = (),
         stubs: bool = True,
+        integrated: bool = False,
+        wsl2: bool = False,
+        reservable_bytes: int | None = None,
     ) -> None:
         host = describe_host(gpus)
+        if reservable_bytes is not None and not 0 <= reservable_bytes < 2**64:
+            raise ValueError("reservable_bytes must be from 0 to 2**64 - 1")
         self.library_path = _load_another_library()
         get_control = ctypes.CDLL(self.library_path).gpustream_sim_control
         get_control.restype = POINTER(_Control)
         self._control = get_control().contents
         self._manual_clocks: list[bool] = []
         described = (_Gpu * len(host))(*map(_describe, host))
-        driver = _Driver(driver_version, init_error, virtual_memory, stubs)
+        driver = _Driver(driver_version, init_error, virtual_memory, stubs, integrated, wsl2)
         if not self._control.configure(described, len(host), driver):
             raise InputError(
                 "the simulator takes its GPUs only before another library has initialized it"
             )
         for call in missing:
             self._control.hide(call.encode())
+        if reservable_bytes is not None:
+            self._control.set_reservable_bytes(reservable_bytes)
 
     @contextlib.contextmanager
     def hold(self, stream: _HasHandle | None = None) -> Iterator[None]:
