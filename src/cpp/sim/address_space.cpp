@@ -11,9 +11,13 @@ namespace gpustream::sim {
 Physical::Physical(Gpu& gpu, std::uint64_t size) : gpu(gpu), size(size), bytes(size) {
   if (size > gpu.FreeBytes()) Refuse(CUDA_ERROR_OUT_OF_MEMORY);
   gpu.used_bytes += size;
+  gpu.TellNeighbours();
 }
 
-Physical::~Physical() { gpu.used_bytes -= size; }
+Physical::~Physical() {
+  gpu.used_bytes -= size;
+  gpu.TellNeighbours();
+}
 
 std::uint64_t AddressSpace::NewAddress(std::uint64_t size, std::uint64_t alignment) {
   const std::uint64_t address = RoundUp(next_address_ + 1, alignment);

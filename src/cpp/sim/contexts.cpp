@@ -19,7 +19,12 @@ std::shared_ptr<Context> Host::CurrentContext() {
 }
 
 void Host::RetainPrimary(Gpu& gpu) {
-  if (gpu.retains++ == 0) gpu.primary = NewContext(gpu, gpu.AllSms());
+  if (gpu.retains == 0) {
+    if (gpu.TakenBytes() > gpu.description.free_bytes) Refuse(CUDA_ERROR_OUT_OF_MEMORY);
+    gpu.primary = NewContext(gpu, gpu.AllSms());
+  }
+  ++gpu.retains;
+  gpu.TellNeighbours();
 }
 
 void Host::ReleasePrimary(Gpu& gpu) {
@@ -37,6 +42,7 @@ void Host::ReleasePrimary(Gpu& gpu) {
   std::erase_if(descriptors.live, is_of_gpu);
   DestroyContext(*gpu.primary);
   gpu.primary.reset();
+  gpu.TellNeighbours();
 }
 
 void Host::DestroyContext(Context& context) {

@@ -60,6 +60,7 @@ struct PlannedFailure {
 
 struct Host {
   bool Configure(std::span<const GpustreamSimGpu> descriptions);
+  void ConfigureFromEnvironment();  // environment.cpp
   Gpu& GpuAt(CUdevice ordinal);
   Thread& ThisThread();
 

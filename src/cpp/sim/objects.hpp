@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "sim/control.hpp"
+#include "sim/neighbours.hpp"
 #include "sim/scheduler.hpp"
 
 namespace gpustream::sim {
@@ -27,12 +29,20 @@ struct Gpu {
   int ordinal = 0;
   std::uint64_t used_bytes = 0;
   std::uint64_t foreign_bytes = 0;
+  Neighbours neighbours;
   Hardware hardware;
   std::shared_ptr<Context> primary;
   std::uint64_t retains = 0;
 
   std::uint64_t Bit() const { return std::uint64_t{1} << ordinal; }
-  std::uint64_t FreeBytes() const { return description.free_bytes - used_bytes - foreign_bytes; }
+  std::uint64_t TakenBytes() const { return used_bytes + foreign_bytes + neighbours.HeldBytes(); }
+  std::uint64_t FreeBytes() const {
+    return description.free_bytes - std::min(TakenBytes(), description.free_bytes);
+  }
+  void TellNeighbours() const {
+    const std::uint64_t context_bytes = description.total_bytes - description.free_bytes;
+    neighbours.Hold(used_bytes + (retains > 0 ? context_bytes : 0));
+  }
   int Capability() const { return description.major * 10 + description.minor; }
   bool IsPeerOf(const Gpu& other) const {
     return &other != this && other.Capability() == Capability();

@@ -1,39 +1,11 @@
 // Initialization and what can be asked of a device without a context.
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <sstream>
 
 #include "sim/api/api.hpp"
 
 namespace gpustream::sim {
 namespace {
-
-constexpr const char* kOneH100 = "85017493504 84472233984 132 9.0 -5 NVIDIA H100 80GB HBM3";
-
-// For clients that do not know the control interface.
-void ConfigureFromEnvironment(Host& host) {
-  const char* setting = std::getenv("GPUSTREAM_SIM_GPUS");  // NOLINT(concurrency-mt-unsafe)
-  std::istringstream entries(setting != nullptr ? setting : kOneH100);
-  std::deque<std::string> names;
-  std::vector<GpustreamSimGpu> gpus;
-  bool readable = true;
-  for (std::string entry; readable && std::getline(entries, entry, ';');) {
-    GpustreamSimGpu& gpu = gpus.emplace_back();
-    std::istringstream fields(entry);
-    char point = 0;
-    fields >> gpu.total_bytes >> gpu.free_bytes >> gpu.sm_count >> gpu.major >> point >>
-        gpu.minor >> gpu.greatest_priority >> std::ws;
-    readable = std::getline(fields, names.emplace_back()) && point == '.';
-    gpu.name = names.back().c_str();
-  }
-  if (readable && host.Configure(gpus)) return;
-  const char* message =
-      "GPUSTREAM_SIM_GPUS must be entries of 'TOTAL_BYTES FREE_BYTES SMS MAJOR.MINOR "
-      "GREATEST_PRIORITY NAME', with ';' between them";
-  std::fprintf(stderr, "%s\n", message);  // such a client cannot ask for violations
-  Misuse(CUDA_ERROR_INVALID_VALUE, message);
-}
 
 int Attribute(const Gpu& gpu, CUdevice_attribute attribute) {
   switch (attribute) {
@@ -83,7 +55,7 @@ CUresult Init_v2000(unsigned flags) {
   Host& host = TheHost();
   Require(flags == 0, "the flags must be 0");
   if (host.driver.init_error != 0) return static_cast<CUresult>(host.driver.init_error);
-  if (!host.configured) ConfigureFromEnvironment(host);
+  if (!host.configured) host.ConfigureFromEnvironment();
   if (host.gpus.empty()) return CUDA_ERROR_NO_DEVICE;
   host.initialized = true;
   return CUDA_SUCCESS;
