@@ -6,10 +6,11 @@ VENV := .venv
 PIP := $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 EXAMPLE := examples/serve-and-batch.pbtxt
+HAS_GPU = $(shell $(VENV)/bin/gpustream gpus >/dev/null 2>&1 && echo yes)
 PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src -type f ! -name '*.pyc' ! -name '*.so')
 CPP_FILES := $(shell find src tests benchmarks -name '*.[ch]pp' ! -path 'tests/data/*')
 
-.PHONY: demo test test-tensorflow test-sanitizers test-packages soak lint gpu-check
+.PHONY: demo test test-libraries test-tensorflow test-sanitizers test-packages soak lint gpu-check
 
 demo: $(VENV)/package
 	gpustream validate $(EXAMPLE) --gpu h100-80gb
@@ -22,6 +23,16 @@ test: $(VENV)/package $(VENV)/group-test
 	pytest --numprocesses $(JOBS) -m "not tensorflow and not soak and not hardware"
 	@# Tests on a GPU measure its free memory, so they take turns.
 	@if gpustream gpus >/dev/null 2>&1; then pytest -m hardware; fi
+
+# Each release of PyTorch has an environment, and each of its two routes a process.
+LIBRARIES := test-torch-oldest test-torch-newest
+test-libraries: $(VENV)/package $(LIBRARIES:test-%=build/libraries/%/package)
+	$(MAKE) --keep-going --output-sync --jobs $(if $(HAS_GPU),1,$(JOBS)) $(LIBRARIES)
+
+test-torch-%: build/libraries/torch-%/package
+	for route in install pool; do \
+	  $(<D)/bin/python tests/standin/run.py -m pytest tests/libraries --route $$route -m "not soak" \
+	    -p no:cacheprovider || exit; done
 
 test-tensorflow: $(VENV)/package $(VENV)/group-test $(VENV)/group-tensorflow
 	pytest --numprocesses $(JOBS) -m "tensorflow and not soak"
@@ -40,7 +51,7 @@ test-sanitizers: $(VENV)/group-build
 test-packages: $(VENV)/group-package
 	python scripts/check_packages.py $(PYTHONS)
 
-lint: $(VENV)/package $(VENV)/group-lint
+lint: $(VENV)/package $(VENV)/group-lint $(VENV)/group-test
 	ruff check
 	ruff format --check
 	mypy
@@ -64,4 +75,18 @@ $(VENV)/group-%: $(VENV)/created pyproject.toml
 
 $(VENV)/package: $(VENV)/group-build $(PACKAGE_FILES)
 	$(PIP) install --no-build-isolation --config-settings build-dir=build/package '.[plot]'
+	touch $@
+
+build/wheel/built: $(VENV)/package
+	rm -rf $(@D)
+	$(PIP) wheel --no-build-isolation --no-deps --config-settings build-dir=build/package -w $(@D) .
+	touch $@
+
+.PRECIOUS: $(VENV)/group-% build/libraries/%/created build/libraries/%/package
+build/libraries/%/created: $(VENV)/group-uv tests/standin/environment.py | $(VENV)/package
+	python tests/standin/environment.py $* $(@D) $(if $(HAS_GPU),--gpu)
+	touch $@
+
+build/libraries/%/package: build/libraries/%/created build/wheel/built
+	uv pip install --quiet --python $(@D) --no-deps --reinstall build/wheel/*.whl
 	touch $@

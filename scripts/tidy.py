@@ -9,19 +9,25 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SIMULATOR = Path("src/cpp/sim")
+# These are compiled as one file each, which is several times quicker here too.
+WHOLE = (Path("src/cpp/sim"), Path("tests/standin/src"))
 LEFT_OUT = ("allocator_bfc.cpp",)  # it needs TensorFlow's headers
 
 
 def all_sources() -> list[Path]:
     sources = [path for top in ("src", "tests", "benchmarks") for path in Path(top).rglob("*.cpp")]
     sources = [path for path in sources if "data" not in path.parts]  # snippets for the reader
-    # The simulator is compiled as one file, which is several times quicker here too.
-    unit = Path("build/simulator.cpp")
+    units = [join(folder, sources) for folder in WHOLE]
+    apart = [path for path in sources if not set(WHOLE) & set(path.parents)]
+    return [*units, *(path for path in apart if path.name not in LEFT_OUT)]
+
+
+def join(folder: Path, sources: list[Path]) -> Path:
+    unit = Path("build", "-".join(folder.parts) + ".cpp")
     unit.parent.mkdir(exist_ok=True)
-    parts = [path for path in sources if SIMULATOR in path.parents]
-    unit.write_text("".join(f'#include "{path.resolve()}"  // NOLINT\n' for path in sorted(parts)))
-    return [unit, *(path for path in sources if path not in parts and path.name not in LEFT_OUT)]
+    parts = sorted(path for path in sources if folder in path.parents)
+    unit.write_text("".join(f'#include "{path.resolve()}"  // NOLINT\n' for path in parts))
+    return unit
 
 
 def tidy(source: Path) -> bool:

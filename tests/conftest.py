@@ -10,12 +10,21 @@ import pytest
 from hypothesis import settings
 
 import gpustream
+import standin
 from gpustream.cli.main import main
 from gpustream.runtime.machine import Machine
 from support import two_slices
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+collect_ignore = ["libraries"]  # they need an environment of their own: make test-libraries
+
+
+@pytest.fixture(autouse=True)
+def _no_misuse_of_the_standin():
+    yield
+    assert standin.take_complaints() == []
 
 
 @pytest.fixture(autouse=True)

@@ -7,13 +7,19 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
+from pathlib import Path
 
+import standin
 from gpustream import Slice
 from gpustream.runtime.core import core
 from gpustream.runtime.device import resources_of
 from gpustream.runtime.simulator import Simulator, library_file
 
 MIB = 1 << 20
+ROOT = Path(__file__).parent.parent
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BUSY_S = 0.5
 
 
 def fresh_host(gpus="h100-80gb", **driver):
@@ -41,14 +47,30 @@ def call_driver(runtime, name, version, *arguments):
 
 @contextlib.contextmanager
 def busy(runtime, stream, device=None):
-    """Keeps `stream` busy: by a hold on the simulator, by a long kernel on a GPU."""
+    """Keeps `stream` busy: by a hold on the simulator, by a long kernel on a GPU.
+
+    All other work that can overtake it has done so when the block ends.
+    """
+    simulator = runtime.simulator or standin.simulator()
     kernels = core.load_kernels(resources_of(device or runtime.devices[0]).context)
     kernels.spin(stream, 1)  # the first launch may stall other streams
     stream.synchronize()
-    with runtime.simulator.hold(stream) if runtime.simulator else contextlib.nullcontext():
-        kernels.spin(stream, 500_000)
-        yield
+    with contextlib.ExitStack() as held:
+        if simulator:
+            held.enter_context(simulator.hold(stream))
+            held.callback(simulator.drain)
+        kernels.spin(stream, int(BUSY_S * 1e6))
+        yield held
     stream.synchronize()
+
+
+@contextlib.contextmanager
+def briefly_busy(runtime, stream):
+    """The same for a test that waits for `stream`: the hold ends by itself, as the kernel does."""
+    with busy(runtime, stream) as held:
+        (timer := threading.Timer(BUSY_S, held.close)).start()
+        yield
+        timer.join()
 
 
 def contents(buffer, stream=None):

@@ -1,7 +1,5 @@
 """pace() and urgent(). Their exact times are in test_load_loop.py, on the simulator's clock."""
 
-import copy
-import io
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -185,52 +183,6 @@ def test_a_long_job_holds_few_events_and_closing_leaves_none(open_simulated):
     for call in (batch.pace, serve.urgent):
         with pytest.raises(gpustream.ClosedError):
             call()
-
-
-class CountingDevice:
-    def __init__(self):
-        self.calls = []
-
-    def pace(self, depth, max_wait_s):
-        self.calls.append((depth, max_wait_s))
-        return 0.25
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def model(torch):
-    nn = torch.nn
-    return nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), nn.Linear(4, 1))
-
-
-def test_each_layer_is_paced_forward_and_backward(torch, model):
-    device, rows = CountingDevice(), torch.ones(2, 4)
-    unpaced = model(rows)
-    with gpustream.pace_layers(model, device, depth=3, max_wait_s=0.5) as pacing:
-        result = model(rows)
-        assert device.calls == [(3, 0.5)] * 3
-        result.sum().backward()
-    model(rows).sum().backward()
-    assert (len(device.calls), pacing.waited_s) == (6, 1.5)
-    assert torch.equal(result, unpaced)
-
-
-def test_a_paced_module_gives_way_and_its_copies_do_not(torch, model, sim_runtime):
-    serve, batch = sim_runtime
-    pacing = gpustream.pace_layers(model, batch, max_wait_s=BRIEF_S)
-    saved = io.BytesIO()
-    torch.save(model, saved)
-    copies = copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
-    with serve.urgent(), torch.no_grad():
-        for each in copies:
-            each(torch.ones(4))
-        assert pacing.waited_s == 0
-        model(torch.ones(4))
-    assert pacing.waited_s >= 3 * BRIEF_S
 
 
 def test_pace_layers_takes_the_module_first(sim_runtime):

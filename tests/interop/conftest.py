@@ -4,35 +4,14 @@ from ctypes import CDLL, CFUNCTYPE, byref, c_int, c_uint64, c_void_p
 
 import pytest
 
-from gpustream import Runtime, Slice
 from gpustream.interop.streams import StreamHandle
 from gpustream.runtime.core import core
-from support import MIB, fresh_host, simulator_as_the_driver, two_slices
+from support import fresh_host, simulator_as_the_driver, two_slices
 
 
 @pytest.fixture(scope="session")
 def cupy():
     return pytest.importorskip("cupy")
-
-
-@pytest.fixture(scope="module")
-def gpu():
-    """One Runtime for a file's hardware tests, since libraries keep workspaces on each."""
-    slices = [Slice("512MiB", priority="high", name="serve"), Slice("1GiB", name="batch")]
-    with Runtime(slices) as runtime:
-        yield runtime
-
-
-@pytest.fixture
-def charged(gpu):
-    """The whole MiB that each device has gained since the test began."""
-
-    def in_use():
-        gc.collect()
-        return [device.memory_stats()["in_use_bytes"] for device in gpu]
-
-    before = in_use()
-    return lambda: [(now - then) // MIB for now, then in zip(in_use(), before, strict=True)]
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import subprocess
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,11 +19,11 @@ from gpustream.runtime.device import resources_of
 from support import MIB, fresh_host, leaks, run_python
 
 
-def build_caller(folder, *flags):
+def build_caller(folder):
     if not (compiler := shutil.which(os.environ.get("CXX", "c++"))):
         pytest.skip("needs a C++ compiler")
     source, library = Path(__file__).with_name("torch_caller.cpp"), folder / "torch_caller.so"
-    command = [compiler, "-std=c++20", "-shared", "-fPIC", source, "-o", library, *flags]
+    command = [compiler, "-std=c++20", "-shared", "-fPIC", source, "-o", library]
     subprocess.run(command, check=True)
     return library
 
@@ -236,57 +235,3 @@ def test_a_free_after_the_interpreter_has_gone_is_harmless():
         print(at_exit(callbacks.gpustream_torch_free, ctypes.c_void_p(address), None))
     """)
     assert (done.returncode, done.stdout, done.stderr) == (0, "0\n", "")
-
-
-def test_the_real_pytorch_raises_its_own_out_of_memory_error(tmp_path):
-    if not (found := find_spec("torch")):
-        pytest.skip("needs PyTorch")
-    home = Path(found.origin).parent
-    is_cpu_build = not (home / "lib" / "libc10_cuda.so").exists()
-    caller = build_caller(tmp_path, "-DWITH_TORCH", f"-I{home}/include", f"-L{home}/lib", "-lc10")
-    program = """
-        import ctypes, sys, torch, gpustream
-        from gpustream.runtime.core import core
-
-        runtime = gpustream.Runtime([gpustream.Slice("8MiB", name="batch")], simulate="t4")
-        batch = runtime["batch"]
-        print(batch.allocate(8).view(torch.bfloat16).dtype)
-        try:
-            batch.record_use(torch.zeros(1))
-        except gpustream.ConfigError as error:
-            print(error)
-        try:
-            gpustream.interop.torch.install()
-            print("installed")
-        except gpustream.ConfigError as error:
-            print(error)
-
-        core.set_torch_driver(core.load_driver(runtime.simulator.library_path))
-        ours = ctypes.CDLL(core.__file__)
-        stream = ctypes.c_void_p(batch.stream.handle)
-        ctypes.CDLL(sys.argv[1]).plug_in(
-            ours.gpustream_torch_allocate, ours.gpustream_torch_free, stream
-        )
-        kept = torch.empty(6 << 20, dtype=torch.uint8)
-        try:
-            torch.empty(6 << 20, dtype=torch.uint8)
-        except torch.OutOfMemoryError as error:
-            print(error)
-        del kept
-        weights = torch.empty(5 << 18, requires_grad=True)
-        try:
-            weights[:1].backward(torch.empty(1))  # fails before it reads a simulated address
-        except torch.OutOfMemoryError as error:
-            print(error)
-        del weights
-        kept = torch.empty(8 << 20, dtype=torch.uint8)
-        print(batch.memory_stats()["in_use_bytes"])
-    """
-    done = run_python(program, caller)
-    assert done.returncode == 0, done.stderr
-    dtype, on_cpu, installing, message, in_backward, in_use_bytes = done.stdout.splitlines()
-    assert (dtype, in_use_bytes) == ("bfloat16", str(8 * MIB))
-    assert on_cpu.endswith("this one is on cpu")
-    assert installing.endswith("was built without CUDA" if is_cpu_build else "installed")
-    assert message.startswith("CUDA out of memory. /device:GPU:0 (batch) cannot allocate 6")
-    assert in_backward.startswith("CUDA out of memory. /device:GPU:0 (batch) cannot allocate 5")

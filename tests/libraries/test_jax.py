@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from support import busy
-
-pytestmark = [pytest.mark.hardware, pytest.mark.filterwarnings("default", "error::RuntimeWarning")]
+from support import briefly_busy
 
 
 @pytest.fixture
@@ -26,7 +24,7 @@ def test_it_reads_a_view_after_the_copy_queued_on_it(gpu, jnp):
     buffer.fill(0)
     view = buffer.view("float32", (-1, 4))
     np.testing.assert_array_equal(jnp.from_dlpack(view), np.zeros_like(expected))
-    with busy(gpu, batch.stream):
+    with briefly_busy(gpu, batch.stream):
         buffer.copy_from(pinned)
         assert not batch.is_idle()
         np.testing.assert_array_equal(jnp.from_dlpack(view), expected)

@@ -1,0 +1,71 @@
+"""What is particular to CuPy."""
+
+import numpy as np
+import pytest
+
+from gpustream import ConfigError
+from support import MIB, briefly_busy
+
+NUMBERS = np.arange(MIB // 4, dtype=np.float32)
+
+
+def test_cupys_own_pool_is_bypassed(cupy, gpu, charged):
+    pooled_before = cupy.get_default_memory_pool().total_bytes()
+    with gpu["serve"].use("cupy"):
+        x = cupy.ones((1024, 1024))
+        y = cupy.tanh(x @ x.T)
+    assert charged() == [16, 0]
+    assert cupy.get_default_memory_pool().total_bytes() == pooled_before
+    del x, y
+    assert charged() == [0, 0]
+
+
+def test_a_block_restores_what_cupys_own_blocks_forget(cupy, gpu):
+    def state():
+        return cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr, cupy.cuda.get_allocator()
+
+    cupy.cuda.Stream(non_blocking=True).use()
+    outside = state()
+    with gpu["serve"].use("cupy"):
+        pass
+    afterwards = state()
+    cupy.cuda.Stream.null.use()
+    assert afterwards == outside
+
+
+def test_an_array_may_outlive_a_stream_of_cupys_own(cupy, gpu, charged):
+    with gpu["serve"].use("cupy"), cupy.cuda.Stream(non_blocking=True):
+        x = cupy.asarray(NUMBERS)
+        assert (x.get() == NUMBERS).all()
+    assert charged() == [1, 0]
+    del x
+    assert charged() == [0, 0]
+
+
+def test_a_capture_refuses_to_allocate_and_goes_on(cupy, gpu):
+    with gpu["serve"].use("cupy"):
+        x = cupy.asarray(NUMBERS)
+        x += 1
+        stream = cupy.cuda.get_current_stream()
+        stream.begin_capture()
+        try:
+            with pytest.raises(ConfigError, match="capturing a CUDA graph"):
+                cupy.empty(8)
+            x += 1
+        finally:
+            graph = stream.end_capture()
+        graph.launch(stream)
+        graph.launch(stream)
+        np.testing.assert_allclose(x.get(), NUMBERS + 3, rtol=0)
+
+
+def test_the_array_interface_makes_it_wait_for_a_buffers_work(cupy, gpu):
+    batch = gpu["batch"]
+    buffer = batch.allocate(4096)
+    buffer.fill(0)
+    with briefly_busy(gpu, batch.stream):
+        buffer.fill(1)
+        array = cupy.asarray(buffer.view("uint16", (-1, 8)))
+        assert (array.data.ptr, array.shape) == (buffer.ptr, (256, 8))
+        buffer.free()
+        assert (array.get() == 0x0101).all()

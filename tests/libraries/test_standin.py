@@ -1,0 +1,76 @@
+"""The stand-in refuses what CUDA's runtime refuses, and names what it lacks."""
+
+import ctypes
+import os
+from ctypes import byref, c_uint, c_void_p
+
+import pytest
+
+import standin
+from libraries.processes import in_own_process
+from support import run_python
+
+pytestmark = pytest.mark.skipif(not standin.ACTIVE, reason="tests the stand-in itself")
+
+INVALID_VALUE, INVALID_HANDLE, NOT_SUPPORTED = 1, 400, 801
+
+
+class Dim3(ctypes.Structure):
+    _fields_ = tuple((axis, c_uint) for axis in "xyz")
+
+
+def launch(runtime, stream, blocks=1, threads=32):
+    shape = Dim3(blocks, 1, 1), Dim3(threads, 1, 1)
+    return runtime.cudaLaunchKernel(None, *shape, None, None, stream)
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setenv("GPUSTREAM_SIM_GPUS", ";".join([os.environ["GPUSTREAM_SIM_GPUS"]] * 2))
+
+
+@pytest.mark.usefixtures("two_gpus")
+@in_own_process
+def test_a_launch_needs_a_stream_of_the_current_gpu_and_a_possible_shape():
+    runtime, stream = ctypes.CDLL("libcudart.so.13"), c_void_p()
+    runtime.cudaStreamCreate(byref(stream))
+    assert launch(runtime, stream) == 0
+    assert (
+        launch(runtime, stream, blocks=0) == launch(runtime, stream, threads=1025) == INVALID_VALUE
+    )
+    assert runtime.cudaSetDevice(1) == 0
+    assert launch(runtime, stream) == INVALID_HANDLE
+    assert [runtime.cudaGetLastError() for _ in range(2)] == [INVALID_HANDLE, 0]
+    assert standin.count_launches(stream.value) == 1
+
+
+def test_a_function_that_it_lacks_fails_with_its_name(cupy):
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="lacks cudaMallocManaged"):
+        cupy.cuda.malloc_managed(8)
+    assert ctypes.CDLL("libcusolver.so.12").cusolverDnCreate(None) == NOT_SUPPORTED
+    driver, function = ctypes.CDLL("libcuda.so.1"), ctypes.CFUNCTYPE(ctypes.c_int)()
+    driver.cuGetProcAddress_v2(b"cuGetExportTable", byref(function), 12000, None, None)
+    assert function() == NOT_SUPPORTED
+    names = "cudaMallocManaged", "cusolverDnCreate", "cuGetExportTable"
+    assert standin.take_complaints() == [f"the stand-in lacks {name}" for name in names]
+
+
+def test_none_of_nvidias_libraries_is_loaded():
+    done = run_python("""
+        import cupy, os, re, torch
+
+        for ones in (cupy.ones((8, 8)), torch.ones(8, 8, device="cuda")):
+            ones @ ones
+        loaded = re.findall(r"/\\S*/lib(?:cu|nv|nccl)\\w*\\.so\\S*", open("/proc/self/maps").read())
+        print({os.path.dirname(path) for path in loaded} == {os.environ["LD_LIBRARY_PATH"]})
+    """)
+    assert done.stdout == "True\n", done.stderr
+
+
+def test_scalars_are_made_up_unless_the_bytes_are_asked_for(torch):
+    x = torch.tensor(7).cuda()
+    with standin.scalars_read_as(3):
+        assert x.item() == 3
+    with standin.scalars_read_as(None):
+        assert x.item() == 7
+    assert x.item() == 0

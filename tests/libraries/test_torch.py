@@ -1,0 +1,117 @@
+"""What is particular to PyTorch, on both routes."""
+
+import copy
+import warnings
+
+import pytest
+
+import gpustream
+import standin
+from gpustream.interop.torch import install, uncapped_memory_stats
+from libraries.processes import in_own_process
+from support import MIB
+
+
+def take(torch, mib):
+    return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+
+
+def test_training_matches_the_cpu_and_stays_on_the_device(torch, gpu, route):
+    nn = torch.nn
+    on_cpu = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4)).double()
+    inputs = torch.randn(16, 3, 8, 8, dtype=torch.float64)
+    uncapped_before = uncapped_memory_stats()["allocations"]
+    on_default_stream = standin.ACTIVE and standin.count_launches(0)
+    with gpu["batch"].use("torch"):
+        on_gpu = copy.deepcopy(on_cpu).cuda()
+        for model, batch in ((on_cpu, inputs), (on_gpu, inputs.cuda())):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+        torch.testing.assert_close(on_gpu.state_dict(), on_cpu.state_dict(), check_device=False)
+    assert uncapped_memory_stats()["allocations"] == uncapped_before
+    assert on_default_stream == (standin.ACTIVE and standin.count_launches(0))
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_the_cap_holds_through_backward(torch, gpu, route):
+    with gpu["batch"].use("torch"):
+        weights = torch.zeros(600 * MIB // 4, device="cuda", requires_grad=True)
+        loss = weights[:1].sum()
+        words = r"\(batch\) cannot allocate" if route == "install" else "CUDA out of memory"
+        with pytest.raises(torch.OutOfMemoryError, match=words):
+            loss.backward()
+        torch.testing.assert_close(loss.item(), 0.0)
+
+
+@pytest.mark.route("install")
+def test_other_streams_are_uncapped_and_counted(torch, gpu, charged):
+    before = uncapped_memory_stats()["in_use_bytes"]
+    tensor = take(torch, 1536)
+    assert uncapped_memory_stats()["in_use_bytes"] - before == 1536 * MIB
+    assert charged() == [0, 0]
+    del tensor
+    reserved = uncapped_memory_stats()["reserved_bytes"]
+    torch.cuda.empty_cache()
+    assert reserved - uncapped_memory_stats()["reserved_bytes"] >= 1536 * MIB
+
+
+def test_a_data_loader_forks_and_pins_inside_a_block(torch, gpu):
+    rows = torch.arange(MIB // 4).view(64, -1)
+    loader = torch.utils.data.DataLoader(rows, batch_size=8, num_workers=2, pin_memory=True)
+    with gpu["batch"].use("torch"):
+        batches = [batch.cuda(non_blocking=True) for batch in loader]
+        assert torch.cat([batch.cpu() for batch in batches]).equal(rows)
+
+
+@pytest.mark.route("install")
+def test_one_block_binds_both_libraries(torch, cupy, gpu, charged):
+    numbers = torch.arange(MIB // 4, dtype=torch.float32)
+    with gpu["serve"].use():
+        y = numbers.cuda()
+        z = cupy.asarray(y) * 2
+        torch.testing.assert_close(torch.from_dlpack(z).cpu(), numbers * 2)
+        assert (cupy.asarray(y).get() == numbers.numpy()).all()
+    assert charged() == [2, 0]
+
+
+def test_a_view_takes_and_gives_bfloat16(torch, gpu):
+    view = gpu["batch"].allocate(8).view(torch.bfloat16)
+    assert (view.dtype, torch.from_dlpack(view).dtype) == ("bfloat16", torch.bfloat16)
+
+
+def test_record_use_refuses_a_tensor_on_the_cpu(torch, gpu):
+    with pytest.raises(gpustream.ConfigError, match="this one is on cpu"):
+        gpu["batch"].record_use(torch.zeros(1))
+
+
+@in_own_process
+def test_install_refuses_a_build_without_cuda():
+    import torch
+
+    torch.version.cuda = None
+    with pytest.raises(gpustream.ConfigError, match="built without CUDA"):
+        install()
+
+
+@pytest.mark.route("pool")
+def test_install_says_that_it_is_too_late(torch):
+    with pytest.raises(gpustream.ConflictError, match="before the first CUDA tensor"):
+        install()
+
+
+@in_own_process
+def test_the_pool_warns_once_and_goes_with_its_runtime():
+    import torch
+
+    with gpustream.Runtime([gpustream.Slice("256MiB")]) as runtime:
+        with pytest.warns(RuntimeWarning, match="MemPool"), runtime[0].use():
+            kept = take(torch, 1)
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            with runtime[0].use():
+                take(torch, 100)
+        assert warned == []
+    assert (kept.is_cuda, torch.cuda.memory_reserved()) == (True, 2 * MIB)

@@ -1,0 +1,107 @@
+// What libraries ask of the driver beyond the simulator: a real card's name and limits, and
+// entry points that say which function is missing.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+#include <string_view>
+
+#include "simulator.hpp"
+
+namespace standin {
+namespace {
+
+// An H100's, from the table of compute capabilities in NVIDIA's programming guide.
+int CardLimit(CUdevice_attribute attribute) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y:
+      return 1024;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z:
+      return 64;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X:
+      return INT_MAX;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y:
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z:
+      return 65535;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR:
+      return 32;
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK:
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR:
+    case CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY:
+      return 64 << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK:
+      return 48 << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      return 227 << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+      return 228 << 10;
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE:
+      return 1'980'000;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
+      return 2'619'000;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH:
+      return 5120;
+    default:
+      return 0;
+  }
+}
+
+// The calls that the simulator has and the stand-in changes.
+constexpr std::string_view kWrapped[] = {"cuDeviceGetName", "cuDeviceGetAttribute",
+                                         "cuGetErrorString", "cuLaunchKernel"};
+
+void* OwnFunction(const char* name) {
+  static void* const self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  return dlsym(self, name);
+}
+
+}  // namespace
+}  // namespace standin
+
+extern "C" {
+
+// gpustream binds no library to a GPU whose name ends in "(simulated)".
+CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
+  const CUresult result = STANDIN_SIMULATED(cuDeviceGetName, 2000)(name, length, device);
+  if (result != CUDA_SUCCESS) return result;
+  constexpr char kOurs[] = "(stand-in)";
+  if (char* mark = std::strstr(name, "(simulated)")) std::memcpy(mark, kOurs, sizeof kOurs);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const CUresult result = STANDIN_SIMULATED(cuDeviceGetAttribute, 2000)(value, attribute, device);
+  if (result == CUDA_SUCCESS && *value == 0) *value = standin::CardLimit(attribute);
+  return result;
+}
+
+CUresult cuGetErrorString(CUresult code, const char** text) {
+  const CUresult result = STANDIN_SIMULATED(cuGetErrorString, 6000)(code, text);
+  if (result == CUDA_SUCCESS && code == CUDA_ERROR_NOT_SUPPORTED) {
+    *text = standin::DescribeMissing();
+  }
+  return result;
+}
+
+// The simulator writes no log, so there is nothing to call back with.
+CUresult cuLogsRegisterCallback(CUlogsCallback /*callback*/, void* /*data*/,
+                                CUlogsCallbackHandle* handle) {
+  if (handle != nullptr) *handle = nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle /*handle*/) { return CUDA_SUCCESS; }
+
+CUresult cuGetProcAddress_v2(const char* name, void** function, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult* status) {
+  using namespace standin;
+  const CUresult result = LookUpSimulated(name, function, version, flags, status);
+  if (result != CUDA_SUCCESS || *function == nullptr) return result;
+  if (FindSimulated(name, version) == nullptr || std::ranges::count(kWrapped, name) > 0) {
+    if (void* own = OwnFunction(name)) *function = own;
+  }
+  return CUDA_SUCCESS;
+}
+}
