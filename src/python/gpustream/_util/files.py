@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpustream.errors import InputError
 
+_MAX_LINKS = 40
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -75,19 +76,48 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replace `path` ("-" is stdout), so that a failure leaves the old content whole."""
-    if path == "-":
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-        return
+    """Replace `path` ("-" is stdout), so that a failure leaves the old content whole.
+
+    What is open already, such as /dev/stdout, is written where it stands and never replaced.
+    """
+    name = os.fspath(path)
     try:
-        if Path(path).exists() and not Path(path).is_file():  # a pipe or a device
-            Path(path).write_bytes(data)
-        else:
-            _replace(Path(os.path.realpath(path)), data)
+        descriptor = None if path == "-" else _own_descriptor(Path(name))
+        if path != "-" and descriptor != 1:
+            return _write(name, descriptor, data)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{os.fspath(path)}: cannot be written: {cause}") from None
+        raise InputError(f"{name}: cannot be written: {cause}") from None
+    sys.stdout.flush()
+    sys.stdout.buffer.write(data)
+    return sys.stdout.buffer.flush()
+
+
+def _own_descriptor(path: Path) -> int | None:
+    """The descriptor that `path` names, as /dev/stdout and /dev/fd/3 do, through any links."""
+    folders = {os.path.realpath(each) for each in ("/dev/fd", "/proc/self/fd")}
+    for _ in range(_MAX_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) in folders:
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def _write(name: str, descriptor: int | None, data: bytes) -> None:
+    path = Path(name)
+    if name.rpartition(os.sep)[2] in ("", ".", "..") or path.is_dir():
+        raise OSError("it names a folder; add the name of a file")
+    if descriptor is not None:
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(data)
+    elif path.exists() and not path.is_file():  # a pipe or a device
+        path.write_bytes(data)
+    elif path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        raise OSError("it is read-only")  # renaming over it would succeed
+    else:
+        _replace(Path(os.path.realpath(path)), data)
 
 
 def _replace(target: Path, data: bytes) -> None:

@@ -21,6 +21,8 @@ EXIT_NO_GPU = 3
 
 FORMAT_VERSION = 1
 
+_STDOUT_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EPIPE, errno.EBADF)
+
 
 def exit_code_for(error: Error) -> int:
     if isinstance(error, InputError):
@@ -92,20 +94,25 @@ class _StderrHandler(logging.Handler):
 
 @contextmanager
 def checked_stdout() -> Iterator[None]:
-    """Turn a full disk behind `> FILE` into an error of ours."""
+    """Turn a closed stdout, or a full disk behind `> FILE`, into an error of ours."""
+    if sys.stdout is None:  # read-only, so that only a command that prints will fail
+        sys.stdout = os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    if sys.stderr is None:  # or print() would send the warnings to stdout
+        sys.stderr = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     try:
         try:
             yield
         finally:
             sys.stdout.flush()
     except OSError as error:
-        if error.filename or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EPIPE):
+        if error.filename or error.errno not in _STDOUT_FAULTS:
             raise
         # Otherwise Python flushes the same bytes again as it exits, and complains.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if error.errno == errno.EPIPE:  # the reader has all that it wants, as with `| head`
             sys.exit(EXIT_FAILED)
-        raise InputError(f"<stdout>: cannot be written: {error.strerror}") from None
+        cause = "it is closed" if error.errno == errno.EBADF else error.strerror
+        raise InputError(f"<stdout>: cannot be written: {cause}") from None
 
 
 @contextmanager
