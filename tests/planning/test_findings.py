@@ -85,6 +85,7 @@ CASES = [
         options("allow_growth: true"),
         env={"TF_FORCE_GPU_ALLOW_GROWTH": "false"},
     ),
+    case("gpus-assumed", "CUDA_VISIBLE_DEVICES", "", env={"CUDA_VISIBLE_DEVICES": "GPU-8f"}),
     case("label-repeated", "slices[1].name", [Slice(name="a"), Slice(name="a")]),
     case("label-repeated", "slices[0].name", [Slice(name="/GPU:1"), Slice()]),
     case("limit-below-page", "slices[0].memory", [Slice(4096)]),
@@ -171,6 +172,8 @@ CASES = [
 ]
 FROM_COMMANDS = {
     "empty-config",
+    "gpus-unchecked",
+    "host-unavailable",
     "unreadable",
     "setting-ignored",
     "setting-inherited",

@@ -103,7 +103,7 @@ def test_other_programs_variables_are_left_alone():
     names = """
         PATH CONFIG XLA_FLAGS TF_LOG TF_VAR_region TF_USE_LEGACY_KERAS TF_CUDNN_DETERMINISTIC
         TF_RUN_HANDLER_QUEUE_SHARDS CUDA_HOME CUDA_VERSION CUDA_MODULE_LOADING CUDA_DEVICE_ORDER
-        NVIDIA_VISIBLE_DEVICES GPUSTREAM_NO_CORE
+        NVIDIA_DRIVER_CAPABILITIES GPUSTREAM_NO_CORE
     """
     assert gpustream.plan({}, "t4", dict.fromkeys(names.split(), "1")).findings == ()
 

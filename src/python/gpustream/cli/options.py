@@ -17,8 +17,9 @@ GpuOption = Annotated[
     typer.Option(
         "--gpu",
         metavar="SPEC",
-        help="A GPU of another host: a preset, a saved `gpus --json` file, or none. Repeat it for "
-        "more cards. This machine's environment is then ignored.",
+        help="A GPU of another host: a card's name, none, or a file with `gpus --json`, "
+        "nvidia-smi's output or TensorFlow's log. Repeat it for more cards of that one host. This "
+        "machine's environment is then ignored.",
     ),
 ]
 EnvOption = Annotated[

@@ -13,6 +13,7 @@ from gpustream.cli import options, output, verdicts
 from gpustream.config import ConfigProto, ReadConfig, read_config
 from gpustream.errors import InputError
 from gpustream.planning import Finding
+from gpustream.planning.fleet import unreadable
 from gpustream.planning.gpus import any_simulated
 from gpustream.planning.model import Host, Setting
 from gpustream.planning.planner import plan_config
@@ -62,7 +63,7 @@ def command(
     said_of_variables: set[Finding] = set()
     for index, (source, read) in enumerate(reads):
         if isinstance(read, InputError):
-            session, findings = None, policy.keep([verdicts.unreadable(read)])
+            session, findings = None, policy.keep([unreadable(read)])
             exit_code = output.EXIT_BAD_INPUT
         else:
             session = next(sessions)

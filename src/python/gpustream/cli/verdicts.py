@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 import typer
@@ -11,7 +11,6 @@ import typer
 from gpustream._util.wording import counted
 from gpustream.cli.output import print_text, print_wrapped
 from gpustream.config import READ_FORMS
-from gpustream.errors import InputError
 from gpustream.planning.findings import SEVERITIES, Finding
 
 StrictOption = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
@@ -29,24 +28,23 @@ FormOption = Annotated[
 ]
 
 
-def unreadable(error: InputError) -> Finding:
-    fix = "Mend the file, or name its form with --from."
-    return Finding("unreadable", "error", "", str(error), fix)
-
-
 def tally(findings: Iterable[Finding]) -> str:
     counts = Counter(each.severity for each in findings)
     return ", ".join(counted(counts[kind], kind) for kind in SEVERITIES if counts[kind])
 
 
-def print_findings(findings: Iterable[Finding]) -> None:
-    """Print each finding with its fix. Those that differ only in their field share one entry."""
-    fields: dict[tuple[str, str, str], list[str]] = {}
+def print_findings(findings: Iterable[Finding], where: Mapping[Finding, str] | None = None) -> None:
+    """Print each finding with its fix. Those that differ only in their field share one entry.
+
+    `where` has the words that end each heading.
+    """
+    fields: dict[tuple[str, str, str, str], list[str]] = {}
     for each in findings:
-        heading = f"{each.severity} [{each.code}]"
-        fields.setdefault((heading, each.message, each.fix), []).append(each.field)
-    for (heading, message, fix), paths in fields.items():
+        heading, end = f"{each.severity} [{each.code}]", where[each] if where else ""
+        line = f" (line {each.line})" if each.line and each.field else ""
+        fields.setdefault((heading, end, each.message, each.fix), []).append(each.field + line)
+    for (heading, end, message, fix), paths in fields.items():
         print_text()
-        print_wrapped(f"{heading} {', '.join(paths)}".rstrip())
+        print_wrapped(f"{heading} {', '.join(paths)}".rstrip() + end)
         print_wrapped(message, "  ")
         print_wrapped(f"Fix: {fix}", "  ")

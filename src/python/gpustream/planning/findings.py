@@ -12,8 +12,8 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 _CODES_BY_SEVERITY: Mapping[Severity, str] = {
     "error": """
         allocator-unknown  device-filter-invalid  entry-count-mismatch  fraction-invalid
-        fraction-with-virtual-devices  gpu-missing  label-repeated  limit-in-bytes  limit-invalid
-        limits-exceed-gpu  no-cpu-device  no-memory-left  ordinal-count-mismatch
+        fraction-with-virtual-devices  gpu-missing  host-unavailable  label-repeated  limit-in-bytes
+        limit-invalid  limits-exceed-gpu  no-cpu-device  no-memory-left  ordinal-count-mismatch
         priority-count-mismatch  priority-out-of-range  session-refused  setting-rejected
         sms-device-unknown  sms-exceed-gpu  sms-unsupported  thread-count-invalid
         unified-memory-unsupported  unreadable  variable-fatal  visible-list-invalid
@@ -27,8 +27,8 @@ _CODES_BY_SEVERITY: Mapping[Severity, str] = {
     """,
     "note": """
         checks-skipped  cpu-only  empty-config  fewer-gpus-than-asked  fraction-serving-flag
-        limit-truncated  not-acted-on  setting-inherited  setting-unused  sms-rounded
-        threads-serving-flag  unified-memory
+        gpus-assumed  gpus-unchecked  limit-truncated  not-acted-on  setting-inherited
+        setting-unused  sms-rounded  threads-serving-flag  unified-memory
     """,
 }
 CODES: Mapping[str, Severity] = {
@@ -40,7 +40,8 @@ CODES: Mapping[str, Severity] = {
 class Finding:
     """One thing to know about a config.
 
-    `code` is stable. `field` is a path in the config, a variable's name, or empty.
+    `code` is stable. `field` is a path in the config, a variable's name, or empty. `line` is
+    where the config's file sets it, counted from 1, or None if that is not known.
     """
 
     code: str
@@ -48,6 +49,7 @@ class Finding:
     field: str
     message: str
     fix: str
+    line: int | None = None
 
     def __str__(self) -> str:
         place = f"{self.field}: " if self.field else ""
@@ -74,4 +76,8 @@ class Findings:
         self.refused_anywhere |= anywhere
 
     def by_severity(self) -> tuple[Finding, ...]:
-        return tuple(sorted(self._found, key=lambda found: SEVERITIES.index(found.severity)))
+        return by_severity(self._found)
+
+
+def by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda found: SEVERITIES.index(found.severity)))

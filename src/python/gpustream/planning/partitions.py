@@ -88,5 +88,5 @@ def _check_gpu(devices: Sequence[PlannedDevice], gpu: GpuDescription, findings: 
         message = (
             f"{asked}, and the driver may form fewer groups of {multiple} than division gives."
         )
-        fix = f"Ask for {sure} or fewer in all, or prove it with `validate --live` on the card."
+        fix = f"Ask for {sure} or fewer in all, or test it with `validate --live` on the card."
         findings.add("sms-may-not-fit", _FIELD, message, fix)

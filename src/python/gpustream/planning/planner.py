@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpustream._util.wording import quote
@@ -14,9 +14,10 @@ from gpustream.planning.devices import plan_devices, uses_unified_memory
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.gpus import HostSpec, describe_host
 from gpustream.planning.model import Host, Plan, PlannedDevice
-from gpustream.planning.selection import ENTRIES, apply_cuda_mask, count_cpus
+from gpustream.planning.selection import ENTRIES, count_cpus
 from gpustream.planning.settings import Settings
 from gpustream.planning.slices import Slice, as_slices, plan_slices
+from gpustream.planning.visibility import CONTAINER_MASK, CUDA_MASK, apply_masks
 
 if TYPE_CHECKING:
     from gpustream.config import ConfigProto, ReadConfig
@@ -59,7 +60,7 @@ def _checked(env: object) -> dict[str, str]:
 
 def _plan_slices(slices: Sequence[Slice] | None, host: Host, sms: Mapping[str, int] | None) -> Plan:
     findings = Findings()
-    host = apply_cuda_mask(host, findings)
+    host = apply_masks(host, findings)
     settings = Settings(None, host, findings)
     if slices is None:
         slices = [Slice(gpu=ordinal, grow=True) for ordinal in range(len(host.gpus or ()))]
@@ -79,12 +80,27 @@ def _plan_slices(slices: Sequence[Slice] | None, host: Host, sms: Mapping[str, i
 def plan_config(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = None) -> Plan:
     """`plan` for a config that has been read."""
     host = with_variables_of(read, host)
-    if read.slices is not None:
-        return _plan_slices(read.slices, host, sms)
-    read = on_host(read, host)
+    if read.slices is None:
+        made = _plan_proto(on_host(read, host), host, sms)
+    else:
+        made = _plan_slices(read.slices, host, sms)
+    return dataclasses.replace(made, findings=with_lines(made.findings, read))
+
+
+def with_lines(findings: Iterable[Finding], read: ReadConfig) -> tuple[Finding, ...]:
+    """Each finding with the line of `read`'s file that it is about."""
+    sized = (f"slices[{index}].sms" for index, piece in enumerate(read.slices or ()) if piece.sms)
+    paths = {"sms": next(sized, "")}
+    return tuple(
+        dataclasses.replace(each, line=read.line_of(paths.get(each.field, each.field)))
+        for each in findings
+    )
+
+
+def _plan_proto(read: ReadConfig, host: Host, sms: Mapping[str, int] | None) -> Plan:
     config = read.config
     findings = Findings(reading_findings(read))
-    host = apply_cuda_mask(host, findings)
+    host = apply_masks(host, findings)
     settings = Settings(config, host, findings)
     cpu_count = count_cpus(config, host, findings)
     fields.check_session(config, settings, findings)
@@ -124,13 +140,13 @@ def with_variables_of(read: ReadConfig, host: Host) -> Host:
     """`host` with the variables that the config's file sets for the process."""
     if not read.env:
         return host
-    is_masked = host.masked and "CUDA_VISIBLE_DEVICES" not in read.env
+    is_masked = host.masked and not read.env.keys() & {CUDA_MASK, CONTAINER_MASK}
     return dataclasses.replace(host, env={**host.env, **read.env}, masked=is_masked)
 
 
 def on_host(read: ReadConfig, host: Host) -> ReadConfig:
     """What `read` comes to on `host`, since tf.config's calls depend on how many GPUs it shows."""
-    gpus = apply_cuda_mask(host, Findings()).gpus if read.on_host else None
+    gpus = apply_masks(host, Findings()).gpus if read.on_host else None
     return read if gpus is None else read.for_gpu_count(len(gpus))
 
 

@@ -13,7 +13,7 @@ from gpustream._util.wording import quote
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.limits import FRACTION
 from gpustream.planning.model import Host, Plan, PlannedDevice
-from gpustream.planning.planner import on_host, plan_config, with_variables_of
+from gpustream.planning.planner import on_host, plan_config, with_lines, with_variables_of
 from gpustream.planning.selection import ENTRIES
 from gpustream.planning.settings import EXPERIMENTAL
 from gpustream.planning.variables import parse_integer
@@ -85,7 +85,7 @@ class _Opening:
             threads = self._threads(plan)
             for device in plan.devices:
                 self._build(device, plan)
-        return Session(plan, threads, self._findings.by_severity())
+        return Session(plan, threads, with_lines(self._findings.by_severity(), self._read))
 
     def _rejects(self, plan: Plan) -> bool:
         config = self._read.config

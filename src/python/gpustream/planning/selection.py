@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 ENTRIES = f"{EXPERIMENTAL}.virtual_devices"
 _LIST = "gpu_options.visible_device_list"
 _GPU_COUNT = 'device_count["GPU"]'
-_MASK = "CUDA_VISIBLE_DEVICES"
 _TYPES = "TF_ENABLED_DEVICE_TYPES"
 _DEFAULT_MIN_SM_COUNT = 8
 _OLDEST_CAPABILITY = 3.5
@@ -30,35 +28,6 @@ _FILTER_PART = re.compile(
     rf"/job:(?:{_WORD}|\*)|/(?:replica|task):{_NUMBER}"
     rf"|/device:(?:(?P<type>{_WORD})|\*)(?::{_NUMBER})?|/(?P<short>cpu|CPU|gpu|GPU):{_NUMBER}"
 )
-
-
-def apply_cuda_mask(host: Host, findings: Findings) -> Host:
-    """The host as the driver shows it under CUDA_VISIBLE_DEVICES."""
-    mask = host.env.get(_MASK)
-    if mask is None or host.masked or host.gpus is None:
-        return host
-    shown: list[int] = []
-    for entry in mask.split(",") if mask.strip() else ():
-        index = _mask_entry(entry.strip(), host.gpus)
-        if index is None or index in shown:
-            if entry.strip() not in ("-1", ""):  # the usual ways to hide the rest on purpose
-                cause = "names no GPU of this host" if index is None else "repeats a GPU"
-                hidden = "it and all after it" if index is None else "every GPU"
-                message = f"{quote(entry)} {cause}, so CUDA hides {hidden}."
-                fix = "List indices or UUIDs of the host's GPUs, each once."
-                findings.add("variable-malformed", _MASK, message, fix)
-            shown = shown if index is None else []
-            break
-        shown.append(index)
-    return dataclasses.replace(host, gpus=tuple(host.gpus[index] for index in shown), masked=True)
-
-
-def _mask_entry(entry: str, gpus: tuple[GpuDescription, ...]) -> int | None:
-    if entry.startswith(("GPU-", "MIG-")):
-        matches = [i for i, gpu in enumerate(gpus) if (gpu.uuid or "")[4:].startswith(entry[4:])]
-        return matches[0] if len(matches) == 1 else None
-    index = parse_integer(entry)
-    return index if index is not None and 0 <= index < len(gpus) else None
 
 
 def count_cpus(config: ConfigProto, host: Host, findings: Findings) -> int:

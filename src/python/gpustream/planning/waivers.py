@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from gpustream._util.wording import did_you_mean, quote
 from gpustream.config import NOTICE_CODES
 from gpustream.errors import InputError
-from gpustream.planning.findings import CODES, SEVERITIES, Finding
+from gpustream.planning.findings import CODES, Finding, by_severity
 
 
 class Policy:
@@ -29,10 +29,9 @@ class Policy:
                 )
 
     def keep(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-        kept = (
+        return by_severity(
             each for each in findings if each.severity == "error" or each.code not in self._waived
         )
-        return tuple(sorted(kept, key=lambda each: SEVERITIES.index(each.severity)))
 
     def fails(self, findings: Iterable[Finding]) -> bool:
         return any(each.severity in self._failing for each in findings)

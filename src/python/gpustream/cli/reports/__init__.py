@@ -1,0 +1,1 @@
+"""The forms in which `validate` prints its results."""

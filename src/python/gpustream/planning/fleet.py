@@ -1,0 +1,100 @@
+"""The configs of a file against several hosts: one result for each pair."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from gpustream._util import files
+from gpustream._util.wording import counted
+from gpustream.config import ReadConfig, error_line, read_configs
+from gpustream.errors import Error, InputError
+from gpustream.planning.findings import Finding, Findings
+from gpustream.planning.model import Host, Plan
+from gpustream.planning.planner import plan_config, with_variables_of
+from gpustream.planning.visibility import shown_gpus
+
+#: Each host by its name, or why it could not be described. A lone host's name is empty.
+Hosts: TypeAlias = Mapping[str, Host | Error]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One config on one host. With a `failure`, the plan has no devices and one finding."""
+
+    source: str
+    host: str
+    plan: Plan
+    read: ReadConfig | None = None
+    failure: Error | None = None
+
+    @property
+    def title(self) -> str:
+        return self.read.title if self.read else self.source
+
+
+def check_file(
+    path: str, hosts: Hosts, form: str | None = None, sms: Mapping[str, int] | None = None
+) -> Iterator[list[Result]]:
+    """For each config in the file, its result on each host."""
+    try:
+        reads = read_configs(path, form=form)
+    except InputError as error:
+        reads = [error]
+    source = files.source_name(path)
+    for read in reads:
+        yield [_check(source, read, name, host, sms) for name, host in hosts.items()]
+
+
+def unreadable(error: InputError) -> Finding:
+    fix = "Mend the file, or name its form with --from."
+    return Finding("unreadable", "error", "", str(error), fix, error_line(error))
+
+
+def _check(
+    source: str,
+    read: ReadConfig | InputError,
+    name: str,
+    host: Host | Error,
+    sms: Mapping[str, int] | None,
+) -> Result:
+    gpus = host.gpus if isinstance(host, Host) else None
+
+    def failed(error: Error, finding: Finding) -> Result:
+        known = read if isinstance(read, ReadConfig) else None
+        return Result(source, name, Plan(None, (), (finding,), gpus, ()), known, error)
+
+    if isinstance(read, InputError):
+        return failed(read, unreadable(read))
+    if isinstance(host, Error):
+        message = f"Nothing was checked: {str(host).rstrip('.')}."
+        fix = "Mend the host, or take it out of the fleet."
+        return failed(host, Finding("host-unavailable", "error", "", message, fix))
+    try:
+        plan = plan_config(read, host, sms)
+    except InputError as error:
+        return failed(error, unreadable(error))
+    findings = (*plan.findings, *_unchecked(plan, with_variables_of(read, host)))
+    return Result(source, name, dataclasses.replace(plan, findings=findings), read)
+
+
+def _unchecked(plan: Plan, host: Host) -> Iterator[Finding]:
+    """Several cards are easily taken for several hosts, each of which has passed."""
+    if len(gpus := host.gpus or ()) < 2:
+        return
+    shown = shown_gpus(host, Findings())
+    used = {shown[device.gpu] for device in plan.devices if 0 <= device.gpu < len(shown)}
+    if not (unused := [index for index in range(len(gpus)) if index not in used]):
+        return
+    by_name: dict[str, list[str]] = {}
+    for index in unused:
+        by_name.setdefault(gpus[index].name, []).append(str(index))
+    cards = "; ".join(f"GPU {', '.join(each)} ({name})" for name, each in by_name.items())
+    message = (
+        f"The {counted(len(gpus), 'GPU')} are taken as one host. Not checked, since the config "
+        f"gives no device there: {cards}."
+    )
+    fix = "To check each kind of card as a host of its own, use --each."
+    yield Finding("gpus-unchecked", "note", "", message, fix)
