@@ -14,4 +14,5 @@ PYBIND11_MODULE(_core, module) {
   BindProbe(module);
   BindInterop(module);
   BindBench(module);
+  BindHost(module);
 }

@@ -19,6 +19,7 @@ void BindMemory(py::module_& module);
 void BindProbe(py::module_& module);
 void BindInterop(py::module_& module);
 void BindBench(py::module_& module);
+void BindHost(py::module_& module);
 
 // Inside a catch block: makes the exception in flight Python's current error.
 void SetPythonError() noexcept;

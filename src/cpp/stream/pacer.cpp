@@ -49,12 +49,22 @@ bool Pacer::Turn::HasCome(nanoseconds now) {
     if (!AreDone(oldest_steps_)) return false;
     deadline_ = now + max_wait_;
   }
-  return now >= *deadline_ || !pacer_.group_->HasWorkMoreUrgentThan(pacer_.priority_);
+  return now >= *deadline_ || !pacer_.MustGiveWay();
 }
 
 Pacer::Pacer(std::shared_ptr<PacerGroup> group, std::weak_ptr<StreamSet> streams,
              int priority) noexcept
     : group_(std::move(group)), streams_(std::move(streams)), priority_(priority) {}
+
+void Pacer::Join(std::shared_ptr<UrgencyBoard> board, int rank) {
+  member_ = board->Enrol(rank);
+  rank_ = rank;
+  board_ = std::move(board);
+}
+
+bool Pacer::MustGiveWay() {
+  return group_->HasWorkMoreUrgentThan(priority_) || (board_ && board_->HasUrgentWorkAbove(rank_));
+}
 
 nanoseconds Pacer::Pace(std::size_t depth, nanoseconds max_wait) {
   Turn turn(*this, depth, max_wait);
@@ -85,15 +95,23 @@ Pacer::Ends Pacer::EndStep(std::size_t depth) {
   return steps_.size() == depth ? steps_.front() : Ends{};
 }
 
+void Pacer::BeginUrgent() {
+  ++open_sections_;
+  if (board_) board_->BeginSection(member_);
+}
+
 void Pacer::EndUrgent() {
   // Last, so that there is no moment at which neither the section nor its work shows.
   const auto close = [](std::atomic<long>* sections) { --*sections; };
   const std::unique_ptr<std::atomic<long>, decltype(close)> section(&open_sections_);
-  if (const std::shared_ptr<StreamSet> streams = streams_.lock()) {
-    // Under the lock, or an earlier record could replace a later one.
-    const std::lock_guard lock(mutex_);
-    urgent_ends_ = streams->RecordEnds();
-  }
+  const std::shared_ptr<StreamSet> streams = streams_.lock();
+  // Under the lock, or an earlier record could replace a later one.
+  const std::lock_guard lock(mutex_);
+  const auto tell = [](Pacer* pacer) {
+    if (pacer->board_) pacer->board_->EndSection(pacer->member_, pacer->urgent_ends_);
+  };
+  const std::unique_ptr<Pacer, decltype(tell)> whether_or_not_recording_fails(this);
+  if (streams) urgent_ends_ = streams->RecordEnds();
 }
 
 bool Pacer::HasUrgentWork() {

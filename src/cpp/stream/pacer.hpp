@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "stream/stream_set.hpp"
+#include "stream/urgency_board.hpp"
 
 namespace gpustream {
 
@@ -54,22 +55,29 @@ class Pacer {
 
   int priority() const noexcept { return priority_; }
 
+  // Takes part in pacing between processes too. Only before the pacer is first used.
+  void Join(std::shared_ptr<UrgencyBoard> board, int rank);
+
   // Blocks the host until one more step leaves at most `depth` queued, and then for up to
   // `max_wait` while a more urgent pacer has urgent work. Returns the time waited.
   std::chrono::nanoseconds Pace(std::size_t depth, std::chrono::nanoseconds max_wait);
 
   // Sections nest and overlap. The work queued by the end of one stays urgent until it finishes.
-  void BeginUrgent() noexcept { ++open_sections_; }
+  void BeginUrgent();
   void EndUrgent();
   bool HasUrgentWork();
 
  private:
   // Returns what must finish before the next step.
   Ends EndStep(std::size_t depth);
+  bool MustGiveWay();
 
   std::shared_ptr<PacerGroup> group_;
   std::weak_ptr<StreamSet> streams_;
   int priority_;
+  std::shared_ptr<UrgencyBoard> board_;
+  int rank_ = 0;
+  std::size_t member_ = 0;
   std::atomic<long> open_sections_ = 0;
   std::mutex mutex_;
   std::deque<Ends> steps_;  // oldest first
