@@ -10,7 +10,7 @@ HAS_GPU = $(shell $(VENV)/bin/gpustream gpus >/dev/null 2>&1 && echo yes)
 PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src -type f ! -name '*.pyc' ! -name '*.so')
 CPP_FILES := $(shell find src tests benchmarks -name '*.[ch]pp' ! -path 'tests/data/*')
 
-.PHONY: demo test test-libraries test-tensorflow test-sanitizers test-packages soak lint gpu-check
+.PHONY: demo test test-libraries test-tensorflow test-sanitizers test-packages soak lint gpu-check gpu-rehearsal
 
 demo: $(VENV)/package
 	gpustream validate $(EXAMPLE) --gpu h100-80gb
@@ -63,6 +63,9 @@ lint: $(VENV)/package $(VENV)/group-lint $(VENV)/group-test
 # Uses the Python at hand and no network, as GPU machines often have none.
 gpu-check:
 	PATH="$(subst $(CURDIR)/$(VENV)/bin:,,$(PATH))" $(PYTHON) scripts/gpu_check.py $(GPU_CHECK)
+
+gpu-rehearsal: build/libraries/torch-oldest/created
+	python scripts/gpu_check.py --rehearse $(<D)/bin/python $(GPU_CHECK)
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,7 @@
-"""The part of the allocator benchmark that needs a real GPU."""
+"""The part of the allocator benchmark that needs a real GPU.
+
+Run by itself, it measures a neighbour's latency during page moves.
+"""
 
 from __future__ import annotations
 
@@ -78,3 +81,8 @@ def _alternating_between_two_holes(device: gpustream.VirtualDevice) -> Iterator[
         stop.set()
         thread.join()
         wall.free()
+
+
+if __name__ == "__main__":
+    for row in neighbour_latency(seconds=2):
+        print(*row, sep=": ")

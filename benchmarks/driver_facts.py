@@ -7,13 +7,15 @@ With GPUSTREAM_SIMULATE it prints the simulator's answers, to compare with a car
 
 from __future__ import annotations
 
-import ctypes
 import statistics
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_int, c_size_t, c_uint64
+from ctypes import byref, c_int, c_uint64
+
+from raw_driver import PROPERTIES, RawDriver, life_of_a_page, lives_of_other_objects
 
 import gpustream
 from gpustream import Runtime, Slice
@@ -23,52 +25,9 @@ from gpustream.runtime.live import read_sm_ids
 from gpustream.runtime.machine import Machine
 
 MIB = 1 << 20
-BUSY_US = 300_000
-# CUmemAllocationProp: pinned, no export, on device 0. CUmemAccessDesc: device 0, read and write.
-PROPERTIES = (c_int * 8)(1, 0, 1, 0)
-ACCESS = (c_int * 3)(1, 0, 3)
+PAGE = 2 * MIB
+BUSY_US = 100_000
 RESOURCE_INTS = 36  # CUdevResource, whose SM fields begin at the 24th
-
-
-class RawDriver:
-    """The driver's functions at the ABI of CUDA 12.0, with the primary context current."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        path = runtime.simulator.library_path if runtime.simulator else "libcuda.so.1"
-        self._look_up = ctypes.CDLL(path).cuGetProcAddress_v2
-        self.call("CtxSetCurrent", self.make("DevicePrimaryCtxRetain", 0))
-
-    def close(self) -> None:
-        self.call("CtxSetCurrent", 0)
-        self.call("DevicePrimaryCtxRelease", 0)
-
-    def call(self, name: str, *arguments: object, version: int = 12000) -> float:
-        """Returns the microseconds that it took."""
-        address = ctypes.c_void_p()
-        self._look_up(f"cu{name}".encode(), byref(address), version, c_uint64(1), None)
-        if address.value is None:
-            raise RuntimeError(f"this driver has no cu{name}")
-        function = ctypes.CFUNCTYPE(c_int)(address.value)
-        words = [c_uint64(each) if isinstance(each, int) else each for each in arguments]
-        start = time.perf_counter()
-        if code := function(*words):
-            raise RuntimeError(f"cu{name} returned {code}")
-        return (time.perf_counter() - start) * 1e6
-
-    def make(self, name: str, *arguments: object) -> int:
-        result = c_size_t()
-        self.call(name, byref(result), *arguments)
-        return result.value
-
-    def map_and_unmap(self, nbytes: int) -> dict[str, float]:
-        base, handle = self.make("MemAddressReserve", nbytes, 0, 0, 0), c_uint64()
-        times = {"create": self.call("MemCreate", byref(handle), nbytes, PROPERTIES, 0)}
-        times["map"] = self.call("MemMap", base, nbytes, 0, handle, 0)
-        times["set access"] = self.call("MemSetAccess", base, nbytes, ACCESS, 1)
-        times["unmap"] = self.call("MemUnmap", base, nbytes)
-        times["release"] = self.call("MemRelease", handle)
-        self.call("MemAddressFree", base, nbytes)
-        return times
 
 
 def card() -> Iterator[str]:
@@ -96,8 +55,7 @@ def smallest_groups() -> Iterator[str]:
 
 
 def remainder() -> Iterator[str]:
-    with Runtime() as runtime:
-        driver = RawDriver(runtime)
+    with Runtime() as runtime, RawDriver(runtime) as driver:
         whole, count = (c_int * RESOURCE_INTS)(), c_int(1)
         pair = (c_int * RESOURCE_INTS * 2)()
         driver.call("DeviceGetDevResource", 0, whole, 1, version=12040)
@@ -110,15 +68,13 @@ def remainder() -> Iterator[str]:
             yield "they can share a partition"
         except RuntimeError as error:
             yield f"they cannot share a partition: {error}"
-        driver.close()
 
 
 def partitions() -> Iterator[str]:
-    with Runtime([Slice("64MiB", sms=32), Slice("64MiB")]) as runtime:
+    with Runtime([Slice("64MiB", sms=32), Slice("64MiB")]) as runtime, RawDriver(runtime) as driver:
         for device in runtime:
             ids = read_sm_ids(device, core.load_kernels(resources_of(device).context))
             yield f"{device.name} was granted {device.sm_count} SMs and ran on {sorted(ids)}"
-        driver = RawDriver(runtime)
         event = driver.make("EventCreate", 0)
         try:
             driver.call("EventRecord", event, runtime[0].stream.handle)
@@ -126,26 +82,110 @@ def partitions() -> Iterator[str]:
         except RuntimeError as error:
             yield f"a primary context's event on a green stream: {error}"
         driver.call("EventDestroy", event)
-        driver.close()
+
+
+def median_times(driver: RawDriver, nbytes: int) -> dict[str, int]:
+    rounds = [{call[0]: driver.call(*call) for call in life_of_a_page(nbytes)} for _ in range(21)]
+    return {name: round(statistics.median(each[name] for each in rounds)) for name in rounds[0]}
 
 
 def mapping_times() -> Iterator[str]:
-    with Runtime() as runtime:
-        device, driver = runtime[0], RawDriver(runtime)
-        for nbytes in (2 * MIB, 64 * MIB, 1024 * MIB):
-            rounds = [driver.map_and_unmap(nbytes) for _ in range(21)]
-            medians = {
-                call: round(statistics.median(r[call] for r in rounds)) for call in rounds[0]
-            }
-            yield f"median microseconds for {nbytes // MIB} MiB: {medians}"
+    with Runtime() as runtime, RawDriver(runtime) as driver:
+        for nbytes in (PAGE, 64 * MIB, 1024 * MIB):
+            yield f"median microseconds for {nbytes // MIB} MiB: {median_times(driver, nbytes)}"
+        for count in (2_000, 16_000):
+            if count * PAGE < 0.9 * runtime.memory_stats()[0]["free_bytes"]:
+                with driver.pages(count, PAGE):
+                    yield f"for 2 MiB among {count} live handles: {median_times(driver, PAGE)}"
+
+
+def blocking_calls() -> Iterator[str]:
+    """Each call gets a kernel of its own, since one that blocks would use up a shared one."""
+    with Runtime() as runtime, RawDriver(runtime) as driver:
+        device = runtime[0]
         kernels = core.load_kernels(resources_of(device).context)
         kernels.spin(device.stream, 1)
-        device.synchronize()
-        kernels.spin(device.stream, BUSY_US)
-        times = {call: round(us) for call, us in driver.map_and_unmap(2 * MIB).items()}
-        yield f"the same beside a kernel of {BUSY_US} us, which a blocking call would show: {times}"
-        device.synchronize()
-        driver.close()
+        for call in life_of_a_page(PAGE) + lives_of_other_objects(PAGE):
+            device.synchronize()
+            kernels.spin(device.stream, BUSY_US)
+            took_us = driver.call(*call)
+            verdict = "WAITED for" if device.is_idle() else "did not wait for"
+            yield f"cu{call[0]} took {took_us:.0f} us, and {verdict} a kernel of {BUSY_US} us"
+
+
+def aliased_pages() -> Iterator[str]:
+    """What moving a page relies on: one handle at two addresses, ordered only by a stream."""
+    with Runtime() as runtime, RawDriver(runtime) as driver:
+        device, context = runtime[0], resources_of(runtime[0]).context
+        stream, copied = device.stream, device.allocate(PAGE)
+        old = driver.make("MemAddressReserve", 2 * PAGE, 0, 0, 0)
+        new, handle = old + PAGE, driver.make("MemCreate", PAGE, PROPERTIES, 0)
+        driver.map(old, PAGE, handle)
+        free_before = context.read_free_bytes()
+        driver.map(new, PAGE, handle)
+        yield f"a second address for a page took {free_before - context.read_free_bytes()} bytes"
+
+        def copy_by_kernel(target: int, source: int) -> None:
+            work = core.Work(context)
+            work.add_bandwidth(target, source, PAGE)
+            work.enqueue(stream)
+
+        def holds(byte: int) -> bool:
+            copied.copy_to(seen := bytearray(PAGE))
+            return seen.count(byte) == PAGE
+
+        stale = 0
+        for byte in range(1, 41):
+            written, read = (old, new) if byte % 2 else (new, old)
+            copied.fill(byte)
+            copy_by_kernel(written, copied.ptr)
+            copied.fill(0)
+            copy_by_kernel(copied.ptr, read)
+            stale += not holds(byte)
+        yield f"kernels that read through one address what another had written: {stale} of 40 stale"
+
+        core.load_kernels(context).spin(stream, BUSY_US)
+        driver.call("MemsetD8Async", new, 77, PAGE, stream.handle)
+        copy_by_kernel(copied.ptr, new)
+        driver.call("MemUnmap", old, PAGE)
+        yield f"work queued on the new address survives the old one's unmap: {holds(77)}"
+        driver.call("MemUnmap", new, PAGE)
+        driver.call("MemRelease", handle)
+        driver.call("MemAddressFree", old, 2 * PAGE)
+
+
+def launches_during_remaps() -> Iterator[str]:
+    """The control makes as many calls that touch no mapping, so that the GIL costs the same."""
+    with Runtime() as runtime, RawDriver(runtime) as driver:
+        device = runtime[0]
+        kernels = core.load_kernels(resources_of(device).context)
+
+        def launch_until(stop: threading.Event, times_us: list[float]) -> None:
+            while len(times_us) < 100 or not stop.is_set():
+                start = time.perf_counter()
+                kernels.spin(device.stream, 1)
+                times_us.append((time.perf_counter() - start) * 1e6)
+                device.synchronize()
+
+        remap = life_of_a_page(PAGE)
+        control = [("CtxGetDevice", byref(c_int()))] * len(remap)
+        kernels.spin(device.stream, 1)
+        for what, calls in (("other calls", control), ("remaps", remap)):
+            stop, times_us = threading.Event(), []
+            (launcher := threading.Thread(target=launch_until, args=(stop, times_us))).start()
+            deadline = time.perf_counter() + 0.5
+            try:
+                while time.perf_counter() < deadline:
+                    for call in calls:
+                        driver.call(*call)
+            finally:
+                stop.set()
+                launcher.join()
+            cuts = statistics.quantiles(times_us, n=100, method="inclusive")
+            yield (
+                f"a launch beside another thread's {what}: p50 {cuts[49]:.0f} us, "
+                f"p99 {cuts[98]:.0f} us, max {max(times_us):.0f} us, of {len(times_us)}"
+            )
 
 
 def record(facts: Callable[[], Iterator[str]]) -> bool:
@@ -159,6 +199,7 @@ def record(facts: Callable[[], Iterator[str]]) -> bool:
 
 
 if __name__ == "__main__":
-    topics = (card, smallest_groups, remainder, partitions, mapping_times)
+    topics = (card, smallest_groups, remainder, partitions, blocking_calls, mapping_times)
+    topics += (launches_during_remaps, aliased_pages)  # last, since a fault would end all CUDA work
     recorded = [record(facts) for facts in topics]
     sys.exit(not all(recorded))

@@ -10,13 +10,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
+import itertools
+import math
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +28,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SITE = "build/gpu-check/site"
 EXAMPLE = "examples/serve-and-batch.pbtxt"
 TIME_LIMIT_S = 465
-NO_TESTS_COLLECTED = 5
+PYTEST = "-m pytest -q --timeout 60 --tb short -p no:cacheprovider"
+REHEARSAL_PATIENCE = 6  # its machine may have a tenth of the cores
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,6 @@ class Step:
     name: str
     arguments: str  # to Python
     limit_s: int
-    fine_codes: tuple[int, ...] = (0,)
 
 
 @dataclass(frozen=True)
@@ -51,46 +55,47 @@ BUILD = Step(
 )
 
 
-def test_steps(folders: list[str], rehearse: bool) -> list[Step]:
-    """A process a file, since one faulting kernel ends all CUDA work in its process."""
-    wanted = "-k simulator -m 'not soak'" if rehearse else "-m 'hardware and not soak'"
-    signs = ("hardware", "runtime", "simulate")
-    return [
-        Step(str(path), f"-m pytest -q --timeout 60 {wanted} {path}", 90, (0, NO_TESTS_COLLECTED))
-        for folder in folders
-        for path in sorted(Path("tests", folder).glob("test_*.py"))
-        if any(sign in path.read_text() for sign in signs)
-    ]
+def hardware_test_steps(python: Sequence[str], env: dict[str, str]) -> Iterator[Step]:
+    """A process for each file that has any, since a faulting kernel ends all CUDA work in one."""
+    wanted = "-m 'hardware and not soak'"
+    listing = Step("collection", f"-m pytest -q --collect-only {wanted}", 40)
+    found = run(listing, python, math.inf, env).output
+    files = dict.fromkeys(re.findall(r"^(tests/\S+\.py)::", found, re.MULTILINE))
+    if not files or re.search(r"^ERROR ", found, re.MULTILINE):
+        yield listing  # again, for the report to show what is wrong
+    for path in files:
+        yield Step(path, f"{PYTEST} {wanted} {path}", 60)
 
 
-def steps(out: Path, rehearse: bool) -> list[Step]:
+def steps(out: Path, hardware_tests: Iterable[Step]) -> Iterator[Step]:
     """The most telling first, in case time runs out."""
 
     def saved(name: str) -> str:
         return shlex.quote(str(out / name))
 
     bench = f"-m gpustream bench {EXAMPLE} --json"
-    return [
-        Step("GPUs", "-m gpustream gpus --json", 20),
-        Step("live checks", f"-m gpustream validate {EXAMPLE} --live", 30),
-        Step("partitions", f"-m gpustream validate {EXAMPLE} --live --sms /GPU:0=32", 30),
-        Step("driver facts", "benchmarks/driver_facts.py", 30),
-        *test_steps(["runtime", "memory", "bench"], rehearse),
-        Step("latency", f"{bench} --plot {saved('latency.png')}", 130),
-        *test_steps(["interop"], rehearse),
-        Step("library facts", "benchmarks/library_facts.py", 60),
-        Step("allocator", "benchmarks/allocator.py --quick", 90),
-        *([] if rehearse else [Step("latency with CuPy", f"{bench} --cupy --duration 4", 60)]),
-        Step("latency sweep", f"{bench} --sweep --duration 0.5 --plot {saved('sweep.png')}", 90),
-    ]
+    libraries = f"{PYTEST} -m 'not soak' tests/libraries"
+    yield Step("GPUs", "-m gpustream gpus --json", 20)
+    yield Step("live checks", f"-m gpustream validate {EXAMPLE} --live", 30)
+    yield Step("partitions", f"-m gpustream validate {EXAMPLE} --live --sms /GPU:0=32", 30)
+    yield Step("driver facts", "benchmarks/driver_facts.py", 30)
+    yield Step("a neighbour during page moves", "benchmarks/allocator_gpu.py", 20)
+    yield Step("library facts", "benchmarks/library_facts.py", 60)
+    yield Step("latency", f"{bench} --duration 4 --plot {saved('latency.png')}", 60)
+    yield from hardware_tests
+    yield Step("libraries with install()", f"{libraries} --route install", 150)
+    yield Step("libraries on a MemPool", f"{libraries} --route pool", 60)
+    yield Step("latency with CuPy", f"{bench} --cupy --duration 2", 40)
+    yield Step("allocator", "benchmarks/allocator.py --quick --only gpu", 60)
+    yield Step("latency sweep", f"{bench} --sweep --duration 0.5 --plot {saved('sweep.png')}", 90)
 
 
-def run(step: Step, deadline: float, env: dict[str, str]) -> Outcome:
+def run(step: Step, python: Sequence[str], deadline: float, env: dict[str, str]) -> Outcome:
     start = time.monotonic()
     if deadline - start < 2:
         return Outcome(step, "NOT RUN: out of time")
     with subprocess.Popen(
-        [sys.executable, *shlex.split(step.arguments)],
+        [*python, *shlex.split(step.arguments)],
         env=env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -102,7 +107,7 @@ def run(step: Step, deadline: float, env: dict[str, str]) -> Outcome:
         try:
             output, _ = process.communicate(timeout=min(step.limit_s, deadline - start))
             code = process.returncode
-            verdict = "ok" if code in step.fine_codes else f"FAILED: exit code {code}"
+            verdict = "ok" if code == 0 else f"FAILED: exit code {code}"
         except subprocess.TimeoutExpired:
             verdict = "FAILED: timed out"
             output = ""
@@ -115,7 +120,7 @@ def run(step: Step, deadline: float, env: dict[str, str]) -> Outcome:
 
 def describe_machine(rehearse: bool) -> str:
     if rehearse:
-        return "A rehearsal on the simulator. Nothing below ran on a GPU."
+        return "A rehearsal on the stand-in. Nothing below ran on a GPU."
     query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"]
     try:
         return subprocess.run(query, capture_output=True, text=True, timeout=20).stdout.strip()
@@ -135,20 +140,23 @@ def format_report(machine: str, outcomes: Sequence[Outcome]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=os.environ.get("OUT", ROOT / "build/gpu-check"))
-    parser.add_argument("--rehearse", action="store_true", help="use the simulator, to test this")
+    parser.add_argument("--rehearse", metavar="PYTHON", help="of an environment for the stand-in")
     options = parser.parse_args()
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     os.chdir(ROOT)
 
-    deadline = time.monotonic() + TIME_LIMIT_S
+    rehearse = options.rehearse is not None
+    python = [options.rehearse, "tests/standin/run.py"] if rehearse else [sys.executable]
+    patience = REHEARSAL_PATIENCE if rehearse else 1
+    deadline = time.monotonic() + TIME_LIMIT_S * patience
     env = os.environ | {"PYTHONPATH": str(ROOT / SITE), "PYTHONUNBUFFERED": "1"}
     env.pop("GPUSTREAM_SIMULATE", None)
-    if options.rehearse:
-        env["GPUSTREAM_SIMULATE"] = "h100-80gb"
-    machine, outcomes = describe_machine(options.rehearse), []
-    for step in (BUILD, *steps(out, options.rehearse)):
-        outcomes.append(outcome := run(step, deadline, env))
+    machine, outcomes = describe_machine(rehearse), []
+    for step in itertools.chain([BUILD], steps(out, hardware_test_steps(python, env))):
+        allowed = dataclasses.replace(step, limit_s=step.limit_s * patience)
+        outcome = run(allowed, [sys.executable] if step is BUILD else python, deadline, env)
+        outcomes.append(outcome)
         print(f"{step.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
         (out / "report.md").write_text(format_report(machine, outcomes))
         if outcome.verdict != "ok" and step.name in ("build", "GPUs"):

@@ -5,10 +5,13 @@ import random
 
 import pytest
 
+import standin
 from gpustream import Slice, bench
 from gpustream.runtime.core import core
 from gpustream.runtime.device import resources_of
 from support import contents
+
+needs_real_durations = pytest.mark.skipif(standin.ACTIVE, reason="its kernels take no time")
 
 
 def test_the_bandwidth_kernel_copies_its_range_and_no_more(runtime):
@@ -37,6 +40,7 @@ def test_a_cards_worth_of_spinning_blocks_is_one_wave(runtime, block_us):
     assert 0.9 <= min(times_us) / (waves * block_us) < 1.8  # half the slots would give 2
 
 
+@needs_real_durations
 def test_a_short_run_is_plausible(open_runtime):
     runtime = open_runtime([Slice("64MiB", priority="high"), Slice("64MiB")])
     report = bench.run(runtime, arrivals="uniform", duration_s=0.3)
@@ -49,6 +53,7 @@ def test_a_short_run_is_plausible(open_runtime):
 
 
 @pytest.mark.hardware
+@needs_real_durations
 def test_the_cupy_pair(cli):
     pytest.importorskip("cupy")
     outcome = cli("bench", "--cupy", "--arrivals", "uniform", "--duration", 0.2, "--json")

@@ -31,9 +31,11 @@ def in_own_process(test):
         where = test.__code__.co_filename, test.__name__
         child = _forks.Process(target=_in_child, args=(*where, arguments, dict(os.environ)))
         child.start()
-        child.join(TIME_LIMIT_S)
-        code = child.exitcode
-        child.kill()
+        try:
+            child.join(TIME_LIMIT_S)
+            code = child.exitcode
+        finally:
+            child.kill()
         if code != 0:
             ending = (
                 "hung" if code is None else signal.Signals(-code).name if code < 0 else "failed"
