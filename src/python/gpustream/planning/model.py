@@ -96,6 +96,8 @@ class Plan:
     allow_soft_placement: bool = False
     log_device_placement: bool = False
     copy_stream_count: int = 1
+    # The config's GraphOptions, serialized, which sway how functions are placed.
+    _graph_options: bytes = dataclasses.field(default=b"", init=False, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:

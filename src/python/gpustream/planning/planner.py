@@ -120,7 +120,7 @@ def _plan_proto(read: ReadConfig, host: Host, sms: Mapping[str, int] | None) -> 
     fields.report_not_acted_on(config, host, findings)
 
     refused = findings.refused_anywhere or (findings.refused_with_a_gpu and host.gpus != ())
-    return Plan(
+    result = Plan(
         tensorflow_accepts=None
         if host.gpus is None and not findings.refused_anywhere
         else not refused,
@@ -134,6 +134,8 @@ def _plan_proto(read: ReadConfig, host: Host, sms: Mapping[str, int] | None) -> 
         log_device_placement=config.log_device_placement,
         copy_stream_count=fields.copy_stream_count(config),
     )
+    object.__setattr__(result, "_graph_options", config.graph_options.SerializeToString())
+    return result
 
 
 def with_variables_of(read: ReadConfig, host: Host) -> Host:
