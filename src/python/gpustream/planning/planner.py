@@ -84,7 +84,9 @@ def plan_config(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = No
         made = _plan_proto(on_host(read, host), host, sms)
     else:
         made = _plan_slices(read.slices, host, sms)
-    return dataclasses.replace(made, findings=with_lines(made.findings, read))
+    made = dataclasses.replace(made, findings=with_lines(made.findings, read))
+    object.__setattr__(made, "_graph_options", read.config.graph_options.SerializeToString())
+    return made
 
 
 def with_lines(findings: Iterable[Finding], read: ReadConfig) -> tuple[Finding, ...]:
@@ -120,7 +122,7 @@ def _plan_proto(read: ReadConfig, host: Host, sms: Mapping[str, int] | None) -> 
     fields.report_not_acted_on(config, host, findings)
 
     refused = findings.refused_anywhere or (findings.refused_with_a_gpu and host.gpus != ())
-    result = Plan(
+    return Plan(
         tensorflow_accepts=None
         if host.gpus is None and not findings.refused_anywhere
         else not refused,
@@ -134,8 +136,6 @@ def _plan_proto(read: ReadConfig, host: Host, sms: Mapping[str, int] | None) -> 
         log_device_placement=config.log_device_placement,
         copy_stream_count=fields.copy_stream_count(config),
     )
-    object.__setattr__(result, "_graph_options", config.graph_options.SerializeToString())
-    return result
 
 
 def with_variables_of(read: ReadConfig, host: Host) -> Host:
