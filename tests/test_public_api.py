@@ -18,18 +18,25 @@ import gpustream
 from gpustream.cli.main import build_app
 
 ROOT = Path(__file__).parent.parent
-MODULES = ["gpustream", "gpustream.bench", "gpustream.graph", "gpustream.interop.torch"]
+MODULES = [
+    "gpustream",
+    "gpustream.bench",
+    "gpustream.graph",
+    "gpustream.interop.torch",
+    "gpustream.metrics",
+]
 # Users are handed these, though they have no need to import them.
 RETURNED = [
     "gpustream.interop.views.BufferView",
     "gpustream.planning.model.Setting",
     "gpustream.runtime.pacing.LayerPacing",
     "gpustream.runtime.simulator.Simulator",
+    "gpustream.runtime.snapshot.LiveBlock",
 ]
-NOT_MADE_BY_USERS = {"BufferView", "LayerPacing", "Placement", "VirtualDevice"}
+NOT_MADE_BY_USERS = {"BufferView", "LayerPacing", "LiveBlock", "Placement", "VirtualDevice"}
 KEYED_BY_NODE = (".placement", ".reasons", ".spread_variables")
 PROTOCOLS = re.compile(
-    r"__(enter|exit|len|iter|getitem|contains|call|cuda_stream|cuda_array_interface|dlpack\w*)__"
+    r"__(await|enter|exit|len|iter|getitem|contains|call|cuda_stream|cuda_array_interface|dlpack\w*)__"
 )
 CONFIG, GRAPH = "examples/serve-and-batch.pbtxt", "examples/ranker.pbtxt"
 REPORTS = [

@@ -1,5 +1,6 @@
 """Life inside someone's process: threads, garbage collection, fork and exit."""
 
+import importlib.util
 import itertools
 import random
 import threading
@@ -238,3 +239,34 @@ def test_exit_with_live_objects_queued_work_and_daemon_threads(simulate):
     for _ in range(3):
         done = run_python(program, simulate or "")
         assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("own_gil", [False, True])
+def test_a_subinterpreter_is_refused_the_core_and_the_main_one_keeps_it(own_gil):
+    names = ("_interpreters", "_xxsubinterpreters")
+    if not (module := next(filter(importlib.util.find_spec, names), None)):
+        pytest.skip("this Python has no subinterpreters")
+    program = '''
+        import importlib, sys
+
+        interpreters, own_gil = importlib.import_module(sys.argv[1]), sys.argv[2] == "True"
+        attempt = f"""if True:
+            import sys
+            sys.path[:] = {sys.path}
+            try:
+                import gpustream._core
+            except ImportError as error:
+                print("subinterpreter" in str(error), flush=True)
+        """
+        for _ in range(2):  # before the main interpreter has it, and after
+            if sys.argv[1] == "_interpreters":
+                other = interpreters.create("isolated" if own_gil else "legacy")
+            else:
+                other = interpreters.create(isolated=own_gil)
+            interpreters.run_string(other, attempt)
+            interpreters.destroy(other)
+            import gpustream
+            print(gpustream.Runtime(simulate="t4")[0].allocate(8).nbytes, flush=True)
+    '''
+    done = run_python(program, module, own_gil)
+    assert (done.stdout.split(), done.stderr) == (["True", "8"] * 2, "")

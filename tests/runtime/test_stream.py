@@ -6,7 +6,7 @@ import pytest
 
 import gpustream
 from gpustream import Slice
-from support import MIB, busy, contents, fresh_host, leaks
+from support import MIB, busy, contents, fresh_host, leaks, two_slices
 
 
 def test_every_stream_has_its_devices_priority(runtime):
@@ -213,3 +213,31 @@ def test_arguments_bind_as_in_python(sim_runtime):
     for message, call in calls.items():
         with pytest.raises(TypeError, match=message):
             call()
+
+
+def calls_to(simulator, action):
+    before = sum(simulator.call_counts().values())
+    action()
+    return sum(simulator.call_counts().values()) - before
+
+
+def test_closing_a_stream_costs_the_same_however_many_are_in_flight(open_simulated):
+    runtime = open_simulated(two_slices(), simulate=fresh_host())
+    device, simulator = runtime["serve"], runtime.simulator
+    buffer = device.allocate(8)
+
+    def close_busy_streams(count):
+        for _ in range(count):
+            stream = device.create_stream()
+            stream.wait(device.stream)
+            stream.close()
+
+    with simulator.hold():
+        buffer.fill(1)
+        first = calls_to(simulator, lambda: close_busy_streams(50))
+        close_busy_streams(950)
+        assert calls_to(simulator, lambda: close_busy_streams(50)) <= 2 * first
+        assert not device.is_idle()
+    device.synchronize()
+    device.is_idle()
+    assert calls_to(simulator, device.is_idle) < 50  # the finished ones are forgotten

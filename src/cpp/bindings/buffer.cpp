@@ -7,11 +7,12 @@
 namespace gpustream::bindings {
 namespace {
 
-Buffer& LiveBuffer(py::handle self) {
-  Buffer& buffer = BufferBox::Of(self);
-  if (buffer.freed) throw ClosedError("the buffer is freed");
-  return buffer;
+bool IsFreed(Buffer& buffer) {
+  const std::lock_guard lock(buffer.lock);
+  return buffer.freed;
 }
+
+[[noreturn]] void ThrowFreed() { throw ClosedError("the buffer is freed"); }
 
 // An object's contiguous bytes, which stay in place while this lives.
 class HostBytes {
@@ -107,8 +108,10 @@ void RecordStream(py::handle self, py::handle stream_or_none) {
 
 void FreeBuffer(py::handle self) {
   Buffer& buffer = BufferBox::Of(self);
-  buffer.freed = true;
-  if (buffer.pins == 0) buffer.ReturnBlock();
+  std::unique_lock lock(buffer.lock);
+  if (std::exchange(buffer.freed, true) || buffer.pins > 0) return;
+  lock.unlock();
+  buffer.ReturnBlock();
 }
 
 py::object View(py::handle self, py::handle dtype, py::handle shape) {
@@ -122,8 +125,8 @@ py::object ArrayInterface(py::handle self) {
   py::object interface = view.attr("__cuda_array_interface__");
   // The protocol's consumers keep the Buffer itself, and give no other sign that they are done.
   Buffer& buffer = BufferBox::Of(self);
-  if (!buffer.pinned_for_good) ++buffer.pins;
-  buffer.pinned_for_good = true;
+  const std::lock_guard lock(buffer.lock);
+  if (!std::exchange(buffer.pinned_for_good, true)) ++buffer.pins;
   return interface;
 }
 
@@ -136,13 +139,17 @@ py::object Dlpack(py::handle self, py::handle stream, py::handle max_version, py
 
 py::object DlpackDevice(py::handle self) { return ViewOfBytes(self).attr("__dlpack_device__")(); }
 
-py::int_ BufferPointer(py::handle self) { return LiveBuffer(self).allocation.address; }
+py::int_ BufferPointer(py::handle self) {
+  Buffer& buffer = BufferBox::Of(self);
+  if (IsFreed(buffer)) ThrowFreed();
+  return buffer.allocation.address;
+}
 
 py::int_ BufferSize(py::handle self) { return BufferBox::Of(self).nbytes; }
 
 py::str Describe(py::handle self) {
-  const Buffer& buffer = BufferBox::Of(self);
-  return py::str(buffer.freed ? "<Buffer of {} bytes, freed>" : "<Buffer of {} bytes at {:#x}>")
+  Buffer& buffer = BufferBox::Of(self);
+  return py::str(IsFreed(buffer) ? "<Buffer of {} bytes, freed>" : "<Buffer of {} bytes at {:#x}>")
       .format(buffer.nbytes, buffer.allocation.address);
 }
 
@@ -153,11 +160,23 @@ void Buffer::EndLoan() const noexcept {
 }
 
 BufferPin::BufferPin(py::handle buffer) : object_(py::reinterpret_borrow<py::object>(buffer)) {
-  ++LiveBuffer(buffer).pins;
+  Buffer& pinned = BufferBox::Of(buffer);
+  const std::lock_guard lock(pinned.lock);
+  if (pinned.freed) ThrowFreed();
+  ++pinned.pins;
+}
+
+BufferPin::BufferPin(const BufferPin& other) noexcept : object_(other.object_) {
+  const std::lock_guard lock(buffer().lock);
+  ++buffer().pins;
 }
 
 BufferPin::~BufferPin() {
-  if (--buffer().pins == 0 && buffer().freed && !InForkedChild()) buffer().ReturnBlock();
+  if (InForkedChild()) return;
+  std::unique_lock lock(buffer().lock);
+  if (--buffer().pins > 0 || !buffer().freed) return;
+  lock.unlock();
+  buffer().ReturnBlock();
 }
 
 void BufferPin::RecordStream(const std::shared_ptr<GpuStream>& stream) const {
@@ -171,6 +190,7 @@ void BufferPin::RecordStream(const std::shared_ptr<GpuStream>& stream) const {
 
 void BufferPin::Lend() const {
   if (buffer().lent || nbytes() == 0) return;
+  // Two threads may both get here, and the second changes nothing.
   Loans::Get().Add(address(), {memory().allocator, block(), nbytes(), &memory().gpu()});
   buffer().lent = true;
 }
@@ -210,7 +230,7 @@ void BindBuffer(py::module_& module) {
                       Property<ArrayInterface>("__cuda_array_interface__",
                                                "Version 3, as bytes. Once it is read, the memory "
                                                "stays until the Buffer is collected.")},
-       .slots = {Repr<Describe>()}});
+       .slots = {UnarySlot<Describe>(Py_tp_repr)}});
 }
 
 }  // namespace gpustream::bindings

@@ -2,25 +2,46 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <utility>
 
+#include "bindings/drop.hpp"
 #include "bindings/gil.hpp"
 
 namespace gpustream::bindings {
 
-// Guarded by the GIL.
 template <typename T>
-struct Closable {
-  std::shared_ptr<T> object = nullptr;  // null once closed
-  std::shared_ptr<T> closed_in_use = nullptr;
-  int borrowers = 0;
+class Borrowed;
 
-  ~Closable() { Drop(object); }
+template <typename T>
+class Closable {
+ public:
+  explicit Closable(std::shared_ptr<T> object) noexcept : object_(std::move(object)) {}
+  Closable(const Closable&) = delete;
+  Closable& operator=(const Closable&) = delete;
+  ~Closable() { Drop(object_); }
 
+  // The object goes now, or with its last borrower.
   void Close() noexcept {
-    if (borrowers > 0 && object) closed_in_use = std::move(object);
-    Drop(object);
+    std::unique_lock lock(lock_);
+    closed_ = true;
+    DropIfUnused(lock);
   }
+
+ private:
+  friend class Borrowed<T>;
+
+  void DropIfUnused(std::unique_lock<ObjectLock>& lock) noexcept {
+    if (!closed_ || borrowers_ > 0) return;
+    std::shared_ptr<T> taken = std::move(object_);
+    lock.unlock();
+    Drop(taken);
+  }
+
+  std::shared_ptr<T> object_;
+  int borrowers_ = 0;
+  bool closed_ = false;
+  ObjectLock lock_;
 };
 
 // Keeps an open object alive for one call, without the atomics of a shared_ptr copy. Made and
@@ -28,21 +49,25 @@ struct Closable {
 template <typename T>
 class Borrowed {
  public:
-  explicit Borrowed(Closable<T>& owner) noexcept : owner_(owner), object_(*owner.object) {
-    ++owner_.borrowers;
+  Borrowed(Closable<T>& owner, const char* if_closed) : owner_(owner) {
+    const std::lock_guard lock(owner_.lock_);
+    if (owner_.closed_) throw ClosedError(if_closed);
+    ++owner_.borrowers_;
   }
   Borrowed(const Borrowed&) = delete;
   Borrowed& operator=(const Borrowed&) = delete;
   ~Borrowed() {
-    if (--owner_.borrowers == 0 && owner_.closed_in_use) Drop(owner_.closed_in_use);
+    std::unique_lock lock(owner_.lock_);
+    --owner_.borrowers_;
+    owner_.DropIfUnused(lock);
   }
 
-  T& operator*() const noexcept { return object_; }
-  T* operator->() const noexcept { return &object_; }
+  T& operator*() const noexcept { return *owner_.object_; }
+  T* operator->() const noexcept { return owner_.object_.get(); }
+  std::shared_ptr<T> Share() const noexcept { return owner_.object_; }
 
  private:
   Closable<T>& owner_;
-  T& object_;
 };
 
 }  // namespace gpustream::bindings

@@ -69,6 +69,15 @@ PyTypeObject* MakeType(py::module_& module, TypeDescription description, int siz
   return type;
 }
 
+std::chrono::nanoseconds ToDuration(py::handle seconds, const char* name) {
+  constexpr double kForever = 1e9;  // beyond any process's life, and far from overflow
+  const double value = PyFloat_AsDouble(seconds.ptr());
+  if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+  if (!(value >= 0)) throw ConfigError(std::string(name) + " must be 0 or more seconds");
+  const std::chrono::duration<double> duration(std::min(value, kForever));
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(duration);
+}
+
 void ThrowWrongType(const char* expected, py::handle given) {
   throw py::type_error(std::string("expected ") + expected + ", not " +
                        Py_TYPE(given.ptr())->tp_name);

@@ -6,6 +6,7 @@
 #include <pybind11/pybind11.h>
 
 #include <array>
+#include <chrono>
 #include <span>
 #include <string>
 #include <tuple>
@@ -46,7 +47,8 @@ struct Box {
 
   static void Deallocate(PyObject* object) noexcept {
     auto* box = reinterpret_cast<Box*>(object);
-    if (box->head.weak_references != nullptr) PyObject_ClearWeakRefs(object);
+    // Without a GIL, another thread may be changing the list.
+    if (!kHasGil || box->head.weak_references != nullptr) PyObject_ClearWeakRefs(object);
     if (!InForkedChild()) box->value.~T();
     PyObject_Free(object);
     Py_DECREF(type);
@@ -135,9 +137,9 @@ PyGetSetDef Property(const char* name, const char* doc) {
 }
 
 template <auto Function>
-PyType_Slot Repr() {
-  constexpr reprfunc kRepr = [](PyObject* self) { return Direct<Function>::CallBare(self, self); };
-  return {Py_tp_repr, reinterpret_cast<void*>(kRepr)};
+PyType_Slot UnarySlot(int slot) {
+  constexpr unaryfunc kCall = [](PyObject* self) { return Direct<Function>::CallBare(self, self); };
+  return {slot, reinterpret_cast<void*>(kCall)};
 }
 
 struct TypeDescription {
@@ -162,6 +164,14 @@ inline Py_ssize_t ToInteger(py::handle number) {
   const Py_ssize_t value = PyNumber_AsSsize_t(number.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
   return value;
+}
+
+// Takes whatever has `__float__`, from 0 up. `name` is the argument's, for the message.
+std::chrono::nanoseconds ToDuration(py::handle seconds, const char* name);
+
+inline Deadline ToDeadline(py::handle timeout) {
+  if (timeout.is_none()) return kNever;
+  return std::chrono::steady_clock::now() + ToDuration(timeout, "timeout");
 }
 
 [[noreturn]] void ThrowWrongType(const char* expected, py::handle given);

@@ -50,7 +50,11 @@ void BindDriver(py::module_& module) {
   py::class_<Driver, std::unique_ptr<Driver, py::nodelete>>(module, "Driver")
       .def_property_readonly("version", &Driver::version)
       .def("describe_gpus", DescribeGpus, blocking)
-      .def("open_gpu", Context::OfGpu, "ordinal"_a, blocking);
+      .def("open_gpu", Context::OfGpu, "ordinal"_a, blocking)
+      .def(
+          "wait_for_releases",
+          [](const Driver& driver, int ordinal) { WaitForReleases({&driver, ordinal}); },
+          "ordinal"_a, blocking);
 
   module.def("load_driver", Driver::Load, "library"_a = Driver::kSystemLibrary,
              py::return_value_policy::reference, blocking);

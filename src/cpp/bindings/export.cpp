@@ -14,16 +14,16 @@ namespace {
 using PinBox = Box<BufferPin>;
 using Streams = std::vector<std::shared_ptr<GpuStream>>;
 
-// The streams that may have work on the buffer, its own first.
-Streams Producers(const BufferPin& buffer) {
-  return buffer.memory().allocator->StreamsOf(buffer.block());
-}
-
+// Makes `consumer` wait for the streams that may have work on a buffer.
 void Follow(GpuStream& consumer, const Streams& producers) {
-  const WithoutGil released;
   for (const auto& producer : producers) {
     if (producer->handle() != consumer.handle()) consumer.Wait(*producer);
   }
+}
+
+// The buffer's own stream comes first. It takes the heap's lock, so release the GIL.
+Streams Producers(const BufferPin& buffer) {
+  return buffer.memory().allocator->StreamsOf(buffer.block());
 }
 
 py::int_ PinPointer(py::handle self) { return PinBox::Of(self).address(); }
@@ -35,22 +35,30 @@ py::int_ Gpu(py::handle self) { return PinBox::Of(self).memory().gpu().ordinal()
 py::object Gather(py::handle self) {
   const BufferPin& buffer = PinBox::Of(self);
   buffer.Lend();
-  const Streams producers = Producers(buffer);
-  if (producers.empty()) return py::none();
-  GpuStream& first = *producers.front();
-  Follow(first, producers);
-  first.MarkLent();
-  return py::int_(reinterpret_cast<std::uintptr_t>(first.handle()));
+  CUstream handle = nullptr;
+  {
+    const WithoutGil released;
+    if (const Streams producers = Producers(buffer); !producers.empty()) {
+      Follow(*producers.front(), producers);
+      producers.front()->MarkLent();
+      handle = producers.front()->handle();
+    }
+  }
+  if (handle == nullptr) return py::none();
+  return py::int_(reinterpret_cast<std::uintptr_t>(handle));
 }
 
 void RecordPinStream(py::handle self, py::handle stream) {
   const BufferPin& buffer = PinBox::Of(self);
-  buffer.RecordStream(buffer.memory().StreamFor(stream));
+  const std::shared_ptr<GpuStream> user = buffer.memory().StreamFor(stream);
+  const BrieflyWithoutGil released;
+  buffer.RecordStream(user);
 }
 
 void HandTo(py::handle self, py::handle stream) {
   const BufferPin& buffer = PinBox::Of(self);
   const std::shared_ptr<GpuStream> consumer = buffer.memory().StreamFor(stream);
+  const WithoutGil released;
   const Streams producers = Producers(buffer);
   buffer.RecordStream(consumer);
   Follow(*consumer, producers);

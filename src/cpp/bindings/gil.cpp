@@ -16,6 +16,8 @@ struct Task {
 };
 
 std::atomic<Task*> deferred{nullptr};
+std::atomic<int> batches_running{0};
+thread_local int batches_running_here = 0;
 std::atomic<bool> exiting{false};
 unsigned long main_thread = 0;
 
@@ -31,12 +33,30 @@ int RunDeferredCall(void* /*unused*/) {
   return 0;
 }
 
+int RaisePending(void* error) {
+  const std::unique_ptr<py::error_already_set> taken(static_cast<py::error_already_set*>(error));
+  taken->restore();
+  return -1;
+}
+
 }  // namespace
 
 WithoutGil::WithoutGil() noexcept : interrupts_(CheckSignals) {}
 
 void ParkThread() noexcept {
   for (;;) pause();
+}
+
+bool IsExiting() noexcept { return exiting; }
+
+void RaiseSoon(const py::error_already_set& error) {
+  auto copy = std::make_unique<py::error_already_set>(error);
+  if (PyThread_get_thread_ident() == main_thread &&
+      Py_AddPendingCall(RaisePending, copy.get()) == 0) {
+    static_cast<void>(copy.release());
+  } else {
+    copy->discard_as_unraisable("gpustream");
+  }
 }
 
 void Defer(std::function<void()> task) noexcept {
@@ -49,8 +69,10 @@ void Defer(std::function<void()> task) noexcept {
 }
 
 void RunDeferred() noexcept {
-  if (deferred.load(std::memory_order_relaxed) == nullptr) return;
+  if (deferred.load() == nullptr) return;
   const py::error_scope error_in_flight;
+  ++batches_running;
+  ++batches_running_here;
   for (Task* next = deferred.exchange(nullptr); next != nullptr;) {
     const std::unique_ptr<Task> task(std::exchange(next, next->next));
     try {
@@ -62,6 +84,13 @@ void RunDeferred() noexcept {
       PyErr_WriteUnraisable(nullptr);
     }
   }
+  --batches_running_here;
+  --batches_running;
+}
+
+bool IsDeferredRunningElsewhere() noexcept {
+  const int running = batches_running;
+  return running > 0 && running > batches_running_here;
 }
 
 std::shared_ptr<void> KeepAlive(py::handle object) {

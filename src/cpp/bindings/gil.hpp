@@ -1,4 +1,7 @@
 // Letting go of the GIL, and getting Python work done from code that may not take it.
+//
+// A free-threaded build has no GIL, and "with the GIL" then means "attached to the interpreter".
+// Blocking while attached is as bad there: it holds up a collection, which holds up every thread.
 #pragma once
 
 #include <cxxabi.h>
@@ -6,6 +9,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "stream/wait.hpp"
@@ -47,20 +51,33 @@ class WithoutGil {
   BrieflyWithoutGil released_;
 };
 
-// Destroying a GPU object can block.
-template <typename T>
-void Drop(std::shared_ptr<T>& owner) noexcept {
-  std::shared_ptr<T> taken = std::move(owner);
-  if (taken.use_count() != 1) return;
-  const BrieflyWithoutGil released;
-  taken.reset();
-}
+// Guards the few instructions that change a Python object's state. Where there is a GIL, that does
+// it. Under one, call no Python and no driver, and take no other lock.
+#ifdef Py_GIL_DISABLED
+inline constexpr bool kHasGil = false;
+using ObjectLock = std::mutex;
+#else
+inline constexpr bool kHasGil = true;
+struct ObjectLock {
+  void lock() noexcept {}
+  void unlock() noexcept {}
+};
+#endif
+
+// Once this is true, a thread that asks for the GIL may never get it.
+bool IsExiting() noexcept;
+
+// For code that cannot raise. The main thread raises `error`, such as a KeyboardInterrupt, as soon
+// as it runs Python code again. Any other thread reports it as unraisable.
+void RaiseSoon(const py::error_already_set& error);
 
 // Has `task` run and be destroyed soon, with the GIL. May be called from any thread, under any
 // lock. Tasks that come once the interpreter is exiting are dropped.
 void Defer(std::function<void()> task) noexcept;
 // Runs them now, since the interpreter does so only while its main thread is running.
 void RunDeferred() noexcept;
+// Whether another thread has taken tasks and not yet finished them.
+bool IsDeferredRunningElsewhere() noexcept;
 
 // A reference that may be dropped wherever Defer may be called.
 std::shared_ptr<void> KeepAlive(py::handle object);

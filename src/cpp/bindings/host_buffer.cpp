@@ -4,58 +4,88 @@ namespace gpustream::bindings {
 namespace {
 
 struct HostBuffer {
-  std::shared_ptr<HostBlock> block;
-  std::size_t nbytes = 0;
+  std::shared_ptr<HostBlock> block;  // null once it has gone back
+  std::size_t nbytes;
+  void* data;
+  GpuKey gpu;
+  std::shared_ptr<const std::atomic<bool>> device_closed;
   int exports = 0;
   bool freed = false;
+  ObjectLock lock{};
 
-  ~HostBuffer() { Drop(block); }
-  void ReleaseIfUnused() noexcept {
-    if (freed && exports == 0 && !InForkedChild()) Drop(block);
+  ~HostBuffer() { Return(std::move(block)); }
+
+  // An open device caches the block. A closed one unpins it, which waits for the GPU.
+  void Return(std::shared_ptr<HostBlock> taken) const noexcept {
+    if (*device_closed) return DropAfterWork(gpu, std::move(taken));
+    Drop(taken);
+  }
+
+  void ReturnIfUnused(std::unique_lock<ObjectLock>& held) noexcept {
+    if (!freed || exports > 0) return;
+    std::shared_ptr<HostBlock> taken = std::move(block);
+    held.unlock();
+    Return(std::move(taken));
+  }
+
+  // Call it under the lock.
+  void RefuseIfFreed() const {
+    if (freed) throw ClosedError("the host buffer is freed");
   }
 };
 
 using HostBox = Box<HostBuffer>;
 
-HostBuffer& LiveHostBuffer(py::handle self) {
-  HostBuffer& buffer = HostBox::Of(self);
-  if (buffer.freed) throw ClosedError("the host buffer is freed");
-  return buffer;
-}
-
 py::int_ HostPointer(py::handle self) {
-  return reinterpret_cast<std::uintptr_t>(LiveHostBuffer(self).block->data());
+  HostBuffer& buffer = HostBox::Of(self);
+  {
+    const std::lock_guard lock(buffer.lock);
+    buffer.RefuseIfFreed();
+  }
+  return reinterpret_cast<std::uintptr_t>(buffer.data);
 }
 
 py::int_ HostSize(py::handle self) { return HostBox::Of(self).nbytes; }
 
 void FreeHostBuffer(py::handle self) {
-  HostBox::Of(self).freed = true;
-  HostBox::Of(self).ReleaseIfUnused();
+  HostBuffer& buffer = HostBox::Of(self);
+  std::unique_lock lock(buffer.lock);
+  buffer.freed = true;
+  buffer.ReturnIfUnused(lock);
+}
+
+void EndExport(PyObject* self, Py_buffer* /*view*/) noexcept {
+  if (InForkedChild()) return;
+  HostBuffer& buffer = HostBox::Of(self);
+  std::unique_lock lock(buffer.lock);
+  --buffer.exports;
+  buffer.ReturnIfUnused(lock);
 }
 
 int ExportHostBuffer(PyObject* self, Py_buffer* view, int flags) noexcept {
   view->obj = nullptr;
   const auto done = py::reinterpret_steal<py::object>(CallFromPython([&] {
-    HostBuffer& buffer = LiveHostBuffer(self);
+    HostBuffer& buffer = HostBox::Of(self);
+    {
+      const std::lock_guard lock(buffer.lock);
+      buffer.RefuseIfFreed();
+      ++buffer.exports;
+    }
     const auto size = static_cast<Py_ssize_t>(buffer.nbytes);
-    if (PyBuffer_FillInfo(view, self, buffer.block->data(), size, 0, flags) != 0) {
+    if (PyBuffer_FillInfo(view, self, buffer.data, size, 0, flags) != 0) {
+      EndExport(self, view);
       throw py::error_already_set();
     }
-    ++buffer.exports;
   }));
   return done ? 0 : -1;
 }
 
-void EndExport(PyObject* self, Py_buffer* /*view*/) noexcept {
-  --HostBox::Of(self).exports;
-  HostBox::Of(self).ReleaseIfUnused();
-}
-
 }  // namespace
 
-py::object MakeHostBuffer(std::shared_ptr<HostBlock> block, std::size_t nbytes) {
-  return HostBox::Make(std::move(block), nbytes);
+py::object MakeHostBuffer(const Memory& memory, std::shared_ptr<HostBlock> block,
+                          std::size_t nbytes) {
+  void* data = block->data();
+  return HostBox::Make(std::move(block), nbytes, data, GpuKey::Of(memory.gpu()), memory.closed);
 }
 
 void BindHostBuffer(py::module_& module) {

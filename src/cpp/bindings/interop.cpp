@@ -47,7 +47,10 @@ py::bool_ RecordUse(py::handle self, py::handle address, py::handle stream_objec
   Context& gpu = LenderBox::Of(self).gpu();
   const std::shared_ptr<GpuStream> stream = ToStream(stream_object, gpu);
   const auto loan = Loans::Get().FindArray(gpu.driver(), address.cast<CUdeviceptr>());
-  if (loan) loan->allocator->RecordStream(loan->block, stream);
+  if (loan) {
+    const BrieflyWithoutGil released;  // another thread may be moving pages
+    loan->allocator->RecordStream(loan->block, stream);
+  }
   return loan.has_value();
 }
 

@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/objects.hpp"
+#include "interop/observer.hpp"
 
 namespace gpustream::bindings {
 namespace {
@@ -16,17 +17,34 @@ std::size_t ToSize(py::handle nbytes) {
   throw OutOfMemoryError("a size of 2**63 - 1 bytes or more cannot be allocated");
 }
 
+[[gnu::noinline]] Allocation AllocateSlowly(Allocator& allocator, std::size_t size,
+                                            const std::shared_ptr<GpuStream>& stream) {
+  RunDeferred();  // which may free blocks
+  const bool frees_in_flight = IsDeferredRunningElsewhere();
+  const WithoutGil released;
+  try {
+    return allocator.Allocate(size, stream);
+  } catch (const OutOfMemoryError&) {
+    if (!frees_in_flight) throw;
+  }
+  // Not for good: a task runs Python code, which may need a lock that this thread holds.
+  const Deadline enough = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  WaitUntil(
+      [&] { return !IsDeferredRunningElsewhere() || std::chrono::steady_clock::now() >= enough; });
+  return allocator.Allocate(size, stream);
+}
+
 py::object AllocateOn(py::handle self, std::size_t size, const std::shared_ptr<GpuStream>& stream) {
   Allocator& allocator = *MemoryBox::Of(self).allocator;
   Allocation allocation = allocator.TryAllocate(size, stream);
   if (allocation.block == nullptr) [[unlikely]] {
-    RunDeferred();  // which may free blocks
-    const WithoutGil released;
-    allocation = allocator.Allocate(size, stream);
+    allocation = AllocateSlowly(allocator, size, stream);
   }
+  NoteAllocation(allocator, allocation.address);
   try {
     return BufferBox::Make(py::reinterpret_borrow<py::object>(self), allocation, size);
-  } catch (...) {
+  } catch (const std::exception&) {
+    const BrieflyWithoutGil released;
     allocator.Free(allocation.block);
     throw;
   }
@@ -46,21 +64,43 @@ py::object AllocateHost(py::handle self, py::handle nbytes) {
     const WithoutGil released;
     block = MemoryBox::Of(self).host_pool->Allocate(size);
   }
-  return MakeHostBuffer(std::move(block), size);
+  return MakeHostBuffer(MemoryBox::Of(self), std::move(block), size);
 }
+
+py::dict ToDict(const MemoryStats& stats) {
+  return py::dict(
+      "limit_bytes"_a = stats.limit_bytes, "in_use_bytes"_a = stats.in_use_bytes,
+      "reserved_bytes"_a = stats.reserved_bytes, "peak_in_use_bytes"_a = stats.peak_in_use_bytes,
+      "peak_reserved_bytes"_a = stats.peak_reserved_bytes, "allocations"_a = stats.allocations,
+      "remaps"_a = stats.remaps, "refusals"_a = stats.refusals);
+}
+
+py::dict PeekStats(py::handle self) { return ToDict(MemoryBox::Of(self).allocator->Stats()); }
 
 py::dict Stats(py::handle self) {
   RunDeferred();
-  MemoryStats stats;
+  return PeekStats(self);
+}
+
+void ResetPeaks(py::handle self) {
+  RunDeferred();
+  const BrieflyWithoutGil released;
+  MemoryBox::Of(self).allocator->ResetPeaks();
+}
+
+py::list LiveBlocks(py::handle self) {
+  RunDeferred();
+  std::vector<LiveBlock> blocks;
   {
-    const WithoutGil released;  // another thread may be moving pages
-    stats = MemoryBox::Of(self).allocator->Stats();
+    const BrieflyWithoutGil released;
+    blocks = MemoryBox::Of(self).allocator->LiveBlocks();
   }
-  return py::dict("limit_bytes"_a = stats.limit_bytes, "in_use_bytes"_a = stats.in_use_bytes,
-                  "reserved_bytes"_a = stats.reserved_bytes,
-                  "peak_in_use_bytes"_a = stats.peak_in_use_bytes,
-                  "peak_reserved_bytes"_a = stats.peak_reserved_bytes,
-                  "allocations"_a = stats.allocations, "remaps"_a = stats.remaps);
+  py::list listed;
+  for (const LiveBlock& block : blocks) {
+    const auto stream = reinterpret_cast<std::uintptr_t>(block.stream);
+    listed.append(py::make_tuple(block.address, block.nbytes, stream));
+  }
+  return listed;
 }
 
 py::int_ Trim(py::handle self) {
@@ -78,9 +118,12 @@ py::int_ Trim(py::handle self) {
 void CloseMemory(py::handle self) {
   RunDeferred();
   const Memory& memory = MemoryBox::Of(self);
+  *memory.closed = true;
   const WithoutGil released;
-  memory.allocator->Close();
-  memory.host_pool->Close();
+  RunRelease(GpuKey::Of(memory.gpu()), [allocator = memory.allocator, pool = memory.host_pool] {
+    allocator->Close();
+    pool->Close();
+  });
 }
 
 py::int_ Granularity(py::handle self) { return MemoryBox::Of(self).allocator->granularity_bytes(); }
@@ -118,8 +161,9 @@ void SetLimits(const std::vector<std::pair<py::object, std::size_t>>& limits) {
 }  // namespace
 
 Memory::~Memory() {
-  Drop(allocator);
-  Drop(host_pool);
+  *closed = true;
+  DropAfterWork(GpuKey::Of(gpu()), std::move(allocator));
+  DropAfterWork(GpuKey::Of(gpu()), std::move(host_pool));
   Drop(stream);
 }
 
@@ -135,7 +179,13 @@ void BindMemory(py::module_& module) {
        .methods = {Method<Allocate>("allocate($self, nbytes, stream=None)\n--\n\n"
                                     "Device memory under the cap, ready for work on `stream`."),
                    Method<AllocateHost>("allocate_host($self, nbytes)\n--\n\n"),
-                   Method<Stats>("stats($self)\n--\n\n"), Method<Trim>("trim($self)\n--\n\n"),
+                   Method<Stats>("stats($self)\n--\n\n"),
+                   Method<PeekStats>(
+                       "peek_stats($self)\n--\n\n"
+                       "The same, without first running frees that were put off. It never waits."),
+                   Method<ResetPeaks>("reset_peaks($self)\n--\n\n"),
+                   Method<LiveBlocks>("live_blocks($self)\n--\n\n"),
+                   Method<Trim>("trim($self)\n--\n\n"),
                    Method<CloseMemory>("close($self)\n--\n\n")},
        .properties = {Property<Granularity>("granularity_bytes", nullptr),
                       Property<UsesVirtualMemory>("uses_virtual_memory", nullptr)}});

@@ -1,7 +1,8 @@
-// What the Python objects hold. All of it is guarded by the GIL: code that releases the GIL first
+// What the Python objects hold. What can change is under the object's ObjectLock. A call first
 // takes a reference or a pin of its own, so a close() or free() in another thread is harmless.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 
@@ -14,6 +15,9 @@
 namespace gpustream::bindings {
 
 struct DeviceStreams : Closable<StreamSet> {
+  DeviceStreams(std::shared_ptr<StreamSet> set, int level, std::size_t queues) noexcept
+      : Closable(std::move(set)), priority(level), hardware_queues(queues) {}
+
   int priority;  // what `priority=None` means
   std::size_t hardware_queues;
 };
@@ -23,7 +27,10 @@ using StreamSetBox = Box<DeviceStreams>;
 using EventBox = Box<Closable<GpuEvent>>;
 
 // These throw if the object has another type or is closed.
-Closable<GpuEvent>& OpenEvent(py::handle event);
+inline Borrowed<GpuEvent> BorrowEvent(py::handle event) {
+  if (!EventBox::Holds(event)) ThrowWrongType("a gpustream Event", event);
+  return {EventBox::Of(event), "the event is closed"};
+}
 std::shared_ptr<StreamSet> ToStreamSet(py::handle streams);
 std::shared_ptr<GpuStream> ToOwnStream(py::handle stream);
 // Ours, or any library's: one with `__cuda_stream__`. A default stream is taken to be on `gpu`.
@@ -34,6 +41,8 @@ struct Memory {
   std::shared_ptr<Allocator> allocator;
   std::shared_ptr<HostPool> host_pool;
   std::shared_ptr<GpuStream> stream;  // what `stream=None` means
+  // Shared with its host buffers, which may outlive it.
+  std::shared_ptr<std::atomic<bool>> closed = std::make_shared<std::atomic<bool>>(false);
 
   ~Memory();
   std::shared_ptr<GpuStream> StreamFor(py::handle stream_or_none) const;
@@ -53,10 +62,12 @@ struct Buffer {
   std::size_t nbytes = 0;
   int pins = 0;
   bool freed = false;
-  bool lent = false;
   bool pinned_for_good = false;
+  std::atomic<bool> lent = false;
+  ObjectLock lock{};
 
   ~Buffer() { ReturnBlock(); }
+  // For the one thread that leaves the buffer freed and without pins.
   void ReturnBlock() noexcept {
     if (!memory) return;
     if (lent) [[unlikely]] {
@@ -82,7 +93,7 @@ class BufferPin {
  public:
   // Throws if the buffer is freed.
   explicit BufferPin(py::handle buffer);
-  BufferPin(const BufferPin& other) noexcept : object_(other.object_) { ++buffer().pins; }
+  BufferPin(const BufferPin& other) noexcept;
   BufferPin& operator=(const BufferPin&) = delete;
   ~BufferPin();
 
@@ -92,7 +103,7 @@ class BufferPin {
   const Memory& memory() const noexcept { return MemoryBox::Of(buffer().memory); }
   // Throws if the stream is on another GPU. It needs no GIL, and may wait for a page move.
   void RecordStream(const std::shared_ptr<GpuStream>& stream) const;
-  // A library has the address from now on.
+  // A library has the address from now on. It never waits.
   void Lend() const;
 
  private:
@@ -103,6 +114,7 @@ class BufferPin {
 
 void BindPin(py::module_& module);
 
-py::object MakeHostBuffer(std::shared_ptr<HostBlock> block, std::size_t nbytes);
+py::object MakeHostBuffer(const Memory& memory, std::shared_ptr<HostBlock> block,
+                          std::size_t nbytes);
 
 }  // namespace gpustream::bindings

@@ -1,25 +1,17 @@
 #include "bindings/pacer.hpp"
 
-#include <algorithm>
-
 namespace gpustream::bindings {
 namespace {
 
 using std::chrono::nanoseconds;
 using Seconds = std::chrono::duration<double>;
 
-// Beyond any process's life, and far from overflow.
-constexpr Seconds kForever{1e9};
-
 py::float_ Pace(py::handle self, py::handle depth, py::handle max_wait_s) {
   const Py_ssize_t steps = ToInteger(depth);
-  const double seconds = PyFloat_AsDouble(max_wait_s.ptr());
-  if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+  const nanoseconds max_wait = ToDuration(max_wait_s, "max_wait_s");
   if (steps < 1) throw ConfigError("depth counts the next step too, so it is at least 1");
-  if (!(seconds >= 0)) throw ConfigError("max_wait_s must be 0 or more seconds");
 
-  const auto max_wait = duration_cast<nanoseconds>(std::min(Seconds(seconds), kForever));
-  const std::shared_ptr<Pacer> pacer = ToPacer(self);
+  const Borrowed pacer = BorrowPacer(self);
   nanoseconds waited{};
   {
     const WithoutGil released;
@@ -28,11 +20,13 @@ py::float_ Pace(py::handle self, py::handle depth, py::handle max_wait_s) {
   return Seconds(waited).count();
 }
 
-void Enter(py::handle self) { ToPacer(self)->BeginUrgent(); }
+py::float_ Waited(py::handle self) { return Seconds(BorrowPacer(self)->waited()).count(); }
+
+void Enter(py::handle self) { BorrowPacer(self)->BeginUrgent(); }
 
 // Keeps the GIL: getting it back can cost the urgent thread a whole switch interval.
 void Exit(py::handle self, py::handle /*type*/, py::handle /*error*/, py::handle /*traceback*/) {
-  ToPacer(self)->EndUrgent();
+  BorrowPacer(self)->EndUrgent();
 }
 
 }  // namespace
@@ -43,7 +37,8 @@ void BindPacer(py::module_& module) {
                .doc = "A device's part in pacing. As a context manager, an urgent section.",
                .methods = {Method<Pace>("pace($self, depth, max_wait_s)\n--\n\n"),
                            Method<Enter>("__enter__($self)\n--\n\n"),
-                           Method<Exit>("__exit__($self, type, error, traceback)\n--\n\n")}});
+                           Method<Exit>("__exit__($self, type, error, traceback)\n--\n\n")},
+               .properties = {Property<Waited>("waited_s", "All that pace() has returned.")}});
   py::class_<PacerGroup, std::shared_ptr<PacerGroup>>(module, "PacerGroup")
       .def(py::init())
       .def(

@@ -9,10 +9,12 @@ namespace gpustream::bindings {
 
 using PacerBox = Box<Closable<Pacer>>;
 
-inline const std::shared_ptr<Pacer>& ToPacer(py::handle pacer) {
+inline Borrowed<Pacer> BorrowPacer(py::handle pacer) {
   if (!PacerBox::Holds(pacer)) ThrowWrongType("a Pacer", pacer);
-  return PacerBox::Of(pacer).object;
+  return {PacerBox::Of(pacer), "the pacer is closed"};
 }
+
+inline std::shared_ptr<Pacer> ToPacer(py::handle pacer) { return BorrowPacer(pacer).Share(); }
 
 void BindPacer(py::module_& module);
 

@@ -3,31 +3,25 @@
 namespace gpustream::bindings {
 namespace {
 
-const std::shared_ptr<GpuStream>& OpenStream(py::handle self) {
-  const auto& stream = StreamBox::Of(self).object;
-  if (!stream) throw ClosedError("the stream is closed");
-  return stream;
+Borrowed<GpuStream> Borrow(py::handle self) {
+  return {StreamBox::Of(self), "the stream is closed"};
 }
 
 py::int_ StreamHandle(py::handle self) {
-  return reinterpret_cast<std::uintptr_t>(OpenStream(self)->handle());
+  return reinterpret_cast<std::uintptr_t>(Borrow(self)->handle());
 }
 
-py::int_ StreamPriority(py::handle self) { return OpenStream(self)->ReadPriority(); }
+py::int_ StreamPriority(py::handle self) { return Borrow(self)->ReadPriority(); }
 
-py::bool_ StreamIsIdle(py::handle self) { return OpenStream(self)->IsIdle(); }
+py::bool_ StreamIsIdle(py::handle self) { return Borrow(self)->IsIdle(); }
 
-Borrowed<GpuStream> Borrow(py::handle self) {
-  OpenStream(self);
-  return Borrowed(StreamBox::Of(self));
-}
-
-void SynchronizeStream(py::handle self) {
+void SynchronizeStream(py::handle self, py::handle timeout) {
+  const Deadline deadline = ToDeadline(timeout);
   const Borrowed stream = Borrow(self);
   // An idle stream keeps the GIL: getting it back can take a whole switch interval.
   if (stream->IsIdle()) return;
   const WithoutGil released;
-  stream->Synchronize();
+  stream->Synchronize(deadline);
 }
 
 py::object RecordNew(GpuStream& stream) {
@@ -43,7 +37,7 @@ py::object RecordNew(GpuStream& stream) {
 py::object Record(py::handle self, py::handle given) {
   const Borrowed stream = Borrow(self);
   if (given.is_none()) return RecordNew(*stream);
-  const Borrowed event(OpenEvent(given));
+  const Borrowed event = BorrowEvent(given);
   {
     const BrieflyWithoutGil released;  // the call blocks while the stream's queue is full
     stream->Record(*event);
@@ -60,7 +54,7 @@ py::object Record(py::handle self, py::handle given) {
 [[gnu::flatten]] void Wait(py::handle self, py::handle work) {
   const Borrowed stream = Borrow(self);
   if (!EventBox::Holds(work)) return WaitForStream(*stream, work);
-  const Borrowed event(OpenEvent(work));
+  const Borrowed event = BorrowEvent(work);
   const BrieflyWithoutGil released;
   stream->Wait(*event);
 }
@@ -69,7 +63,7 @@ py::object Record(py::handle self, py::handle given) {
 void CloseStream(py::handle self) { StreamBox::Of(self).Close(); }
 
 py::tuple ExportStream(py::handle self) {
-  OpenStream(self)->MarkLent();
+  Borrow(self)->MarkLent();
   return py::make_tuple(0, StreamHandle(self));
 }
 
@@ -77,11 +71,11 @@ py::tuple ExportStream(py::handle self) {
 
 std::shared_ptr<GpuStream> ToOwnStream(py::handle stream) {
   if (!StreamBox::Holds(stream)) ThrowWrongType("a gpustream Stream", stream);
-  return OpenStream(stream);
+  return Borrow(stream).Share();
 }
 
 std::shared_ptr<GpuStream> ToStream(py::handle stream, Context& gpu) {
-  if (StreamBox::Holds(stream)) return OpenStream(stream);
+  if (StreamBox::Holds(stream)) return Borrow(stream).Share();
   const py::object protocol = py::getattr(stream, "__cuda_stream__", py::none());
   if (protocol.is_none()) ThrowWrongType("a stream (an object with __cuda_stream__)", stream);
   const py::object answer = protocol();
@@ -107,8 +101,9 @@ void BindStream(py::module_& module) {
                        "is_idle($self)\n--\n\n"
                        "Whether all queued work has finished. Never blocks; raises "
                        "DriverError if the work failed."),
-                   Method<SynchronizeStream>("synchronize($self)\n--\n\n"
-                                             "Block until the work queued so far has finished."),
+                   Method<SynchronizeStream>("synchronize($self, timeout=None)\n--\n\n"
+                                             "Block until the work queued so far has finished. "
+                                             "Raises TimeoutError after `timeout` seconds."),
                    Method<Record>("record($self, event=None)\n--\n\n"
                                   "Mark the work queued so far with `event`, or a new one, and "
                                   "return the event."),

@@ -1,15 +1,15 @@
 #include <climits>
 
 #include "bindings/objects.hpp"
+#include "stream/profiler.hpp"
 #include "stream/registry.hpp"
 
 namespace gpustream::bindings {
 namespace {
 
-DeviceStreams& OpenSet(py::handle streams) {
+Borrowed<StreamSet> BorrowSet(py::handle streams) {
   if (!StreamSetBox::Holds(streams)) ThrowWrongType("a StreamSet", streams);
-  if (!StreamSetBox::Of(streams).object) throw ClosedError("the Runtime is closed");
-  return StreamSetBox::Of(streams);
+  return {StreamSetBox::Of(streams), "the Runtime is closed"};
 }
 
 void WarnOfSharedQueues(const Context& context, std::size_t queues) {
@@ -31,7 +31,7 @@ int ToPriority(py::handle priority) {
 
 py::object CreateStream(py::handle self, py::handle priority) {
   const int level = priority.is_none() ? StreamSetBox::Of(self).priority : ToPriority(priority);
-  const Borrowed set(OpenSet(self));
+  const Borrowed set = BorrowSet(self);
   py::object stream = StreamBox::Make([&] {
     const BrieflyWithoutGil released;
     return set->Create(level);
@@ -42,48 +42,69 @@ py::object CreateStream(py::handle self, py::handle priority) {
 
 py::object CreateEvent(py::handle self, py::handle timing) {
   const bool timed = py::bool_(py::reinterpret_borrow<py::object>(timing));
-  const Borrowed set(OpenSet(self));
+  const Borrowed set = BorrowSet(self);
   return EventBox::Make([&] {
     const BrieflyWithoutGil released;
     return std::make_shared<GpuEvent>(set->context(), timed);
   }());
 }
 
-py::bool_ SetIsIdle(py::handle self) { return OpenSet(self).object->IsIdle(); }
+py::bool_ SetIsIdle(py::handle self) { return BorrowSet(self)->IsIdle(); }
 
-void SynchronizeSet(py::handle self) {
-  const Borrowed set(OpenSet(self));
+void SynchronizeSet(py::handle self, py::handle timeout) {
+  const Deadline deadline = ToDeadline(timeout);
+  const Borrowed set = BorrowSet(self);
+  if (set->IsIdle()) return;  // and keeps the GIL, as an idle stream does
   const WithoutGil released;
-  set->Synchronize();
+  set->Synchronize(deadline);
+}
+
+void LeaveWorkRunning(py::handle self) {
+  const Borrowed set = BorrowSet(self);
+  const BrieflyWithoutGil released;
+  std::vector<std::shared_ptr<GpuEvent>> ends = set->RecordEnds();
+  if (ends.empty()) return;
+  LeaveRunning(GpuKey::Of(*set->context()), [ends = std::move(ends)] {
+    for (const auto& end : ends) end->Synchronize();
+  });
 }
 
 void CloseSet(py::handle self) { StreamSetBox::Of(self).Close(); }
 
-py::object OpenStreams(std::shared_ptr<Context> context, int priority,
-                       std::size_t hardware_queues) {
-  py::object streams = StreamSetBox::Make(Closable<StreamSet>{}, priority, hardware_queues);
-  StreamSetBox::Of(streams).object = std::make_shared<StreamSet>(std::move(context));
-  return streams;
+py::object OpenStreams(std::shared_ptr<Context> context, int priority, std::size_t hardware_queues,
+                       std::string name) {
+  return StreamSetBox::Make(std::make_shared<StreamSet>(std::move(context), std::move(name)),
+                            priority, hardware_queues);
+}
+
+void NameStream(py::handle stream, const std::string& name) {
+  NameForProfilers(ToOwnStream(stream)->handle(), name);
 }
 
 }  // namespace
 
-std::shared_ptr<StreamSet> ToStreamSet(py::handle streams) { return OpenSet(streams).object; }
+std::shared_ptr<StreamSet> ToStreamSet(py::handle streams) { return BorrowSet(streams).Share(); }
 
 void BindStreamSet(py::module_& module) {
   AddType<DeviceStreams>(
-      module, {.name = "gpustream._core.StreamSet",
-               .doc = "A virtual device's streams.",
-               .methods = {Method<CreateStream>(
-                               "create_stream($self, priority=None)\n--\n\n"
-                               "A new stream, at the device's priority unless another is given."),
-                           Method<CreateEvent>("create_event($self, timing=False)\n--\n\n"
-                                               "A new event; `timing` allows elapsed_ms()."),
-                           Method<SetIsIdle>("is_idle($self)\n--\n\n"),
-                           Method<SynchronizeSet>("synchronize($self)\n--\n\n"),
-                           Method<CloseSet>("close($self)\n--\n\n")}});
+      module,
+      {.name = "gpustream._core.StreamSet",
+       .doc = "A virtual device's streams.",
+       .methods = {
+           Method<CreateStream>("create_stream($self, priority=None)\n--\n\n"
+                                "A new stream, at the device's priority unless another is given."),
+           Method<CreateEvent>("create_event($self, timing=False)\n--\n\n"
+                               "A new event; `timing` allows elapsed_ms()."),
+           Method<SetIsIdle>("is_idle($self)\n--\n\n"),
+           Method<SynchronizeSet>("synchronize($self, timeout=None)\n--\n\n"),
+           Method<LeaveWorkRunning>("leave_work_running($self)\n--\n\n"
+                                    "Until the work that is queued now has finished, no release on "
+                                    "its GPU is waited for."),
+           Method<CloseSet>("close($self)\n--\n\n")}});
   module.def("open_streams", OpenStreams, py::arg("context"), py::arg("priority"),
-             py::arg("hardware_queues"));
+             py::arg("hardware_queues"), py::arg("name") = "gpustream");
+  module.def("name_stream", NameStream, py::arg("stream"), py::arg("name"));
+  module.attr("CAN_NAME_STREAMS") = CanNameStreams();
 }
 
 }  // namespace gpustream::bindings

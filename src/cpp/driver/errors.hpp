@@ -33,6 +33,12 @@ class ClosedError : public Error {
   using Error::Error;
 };
 
+// A wait passed its deadline. Python has its built-in TimeoutError for it.
+class TimeoutError : public Error {
+ public:
+  using Error::Error;
+};
+
 class DriverError : public Error {
  public:
   // `call` must be a literal.

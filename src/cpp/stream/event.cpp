@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "stream/wait.hpp"
-
 namespace gpustream {
 
 GpuEvent::GpuEvent(std::shared_ptr<Context> context, bool timing)
@@ -21,8 +19,8 @@ void GpuEvent::Destroy() {
   context_->driver().EventDestroy(std::exchange(handle_, nullptr));
 }
 
-void GpuEvent::Synchronize() const {
-  WaitUntil([this] { return IsDone(); });
+void GpuEvent::Synchronize(Deadline deadline) const {
+  WaitUntil([this] { return IsDone(); }, deadline);
 }
 
 float GpuEvent::ElapsedMs(const GpuEvent& later) const {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "driver/context.hpp"
+#include "stream/wait.hpp"
 
 namespace gpustream {
 
@@ -28,7 +29,7 @@ class GpuEvent {
   }
 
   // Blocks the host.
-  void Synchronize() const;
+  void Synchronize(Deadline deadline = kNever) const;
 
   // Both events must have timing and be done.
   float ElapsedMs(const GpuEvent& later) const;

@@ -16,7 +16,11 @@ constexpr std::chrono::milliseconds kLastSleepMargin{2};
 
 nanoseconds Now() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
-bool AreDone(const Pacer::Ends& ends) { return std::ranges::all_of(ends, &GpuEvent::IsDone); }
+// Drops those that are, so that the next poll does not ask about them again.
+bool AreDone(Pacer::Ends& ends) {
+  while (!ends.empty() && ends.back()->IsDone()) ends.pop_back();
+  return ends.empty();
+}
 
 }  // namespace
 
@@ -77,6 +81,7 @@ nanoseconds Pacer::Pace(std::size_t depth, nanoseconds max_wait) {
       backoff.Pause();
     }
   }
+  waited_ns_ += (now - start).count();
   return now - start;
 }
 
@@ -117,12 +122,14 @@ void Pacer::EndUrgent() {
 bool Pacer::HasUrgentWork() {
   if (open_sections_ > 0) return true;
   std::unique_lock lock(mutex_);
-  const Ends ends = urgent_ends_;
-  lock.unlock();
-  if (!AreDone(ends)) return true;
-  lock.lock();
-  if (urgent_ends_ == ends) urgent_ends_.clear();
-  return !urgent_ends_.empty() || open_sections_ > 0;
+  while (!urgent_ends_.empty()) {
+    const std::shared_ptr<GpuEvent> last = urgent_ends_.back();
+    lock.unlock();
+    if (!last->IsDone()) return true;
+    lock.lock();
+    if (!urgent_ends_.empty() && urgent_ends_.back() == last) urgent_ends_.pop_back();
+  }
+  return open_sections_ > 0;
 }
 
 }  // namespace gpustream

@@ -62,6 +62,9 @@ class Pacer {
   // `max_wait` while a more urgent pacer has urgent work. Returns the time waited.
   std::chrono::nanoseconds Pace(std::size_t depth, std::chrono::nanoseconds max_wait);
 
+  // All that Pace has returned.
+  std::chrono::nanoseconds waited() const noexcept { return std::chrono::nanoseconds(waited_ns_); }
+
   // Sections nest and overlap. The work queued by the end of one stays urgent until it finishes.
   void BeginUrgent();
   void EndUrgent();
@@ -79,6 +82,7 @@ class Pacer {
   int rank_ = 0;
   std::size_t member_ = 0;
   std::atomic<long> open_sections_ = 0;
+  std::atomic<std::chrono::nanoseconds::rep> waited_ns_ = 0;
   std::mutex mutex_;
   std::deque<Ends> steps_;  // oldest first
   Ends urgent_ends_;

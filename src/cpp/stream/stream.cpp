@@ -116,8 +116,8 @@ void GpuStream::WithEventAtEnd(Use&& use) {
   use(*completion_);
 }
 
-void GpuStream::Synchronize() {
-  if (!IsIdle()) WithEventAtEnd([](const GpuEvent& end) { end.Synchronize(); });
+void GpuStream::Synchronize(Deadline deadline) {
+  if (!IsIdle()) WithEventAtEnd([&](const GpuEvent& end) { end.Synchronize(deadline); });
 }
 
 void GpuStream::RefuseToRecord() {

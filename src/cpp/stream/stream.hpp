@@ -46,7 +46,7 @@ class GpuStream {
   }
 
   // Blocks the host until the work queued before this call has finished.
-  void Synchronize();
+  void Synchronize(Deadline deadline = kNever);
 
   void Record(const GpuEvent& event) {
     if (!event.context()->IsSameAs(*context_)) RefuseToRecord();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "stream/profiler.hpp"
 #include "stream/registry.hpp"
 
 namespace gpustream {
@@ -20,6 +21,12 @@ StreamSet::~StreamSet() {
   if (!InForkedChild()) StreamRegistry::Get().Disband(*this);
 }
 
+std::shared_ptr<GpuStream> StreamSet::Create(int priority) {
+  std::shared_ptr<GpuStream> stream = GpuStream::Create(context_, priority, this);
+  NameForProfilers(stream->handle(), name_);
+  return stream;
+}
+
 bool StreamSet::IsIdle() {
   const Members members = Snapshot();
   return std::ranges::none_of(members.streams, &GpuStream::HasQueuedWork) &&
@@ -34,15 +41,16 @@ std::vector<std::shared_ptr<GpuEvent>> StreamSet::RecordEnds() {
   return std::move(members.leftovers);
 }
 
-void StreamSet::Synchronize() {
-  for (const auto& end : RecordEnds()) end->Synchronize();
+void StreamSet::Synchronize(Deadline deadline) {
+  for (const auto& end : RecordEnds()) end->Synchronize(deadline);
 }
 
 StreamSet::Members StreamSet::Snapshot() {
   // In this order, so that a stream that is destroyed meanwhile is seen as one or the other.
   Members members{StreamRegistry::Get().MembersOf(*this), {}};
   const std::lock_guard lock(mutex_);
-  members.leftovers = leftovers_;
+  while (!leftovers_.empty() && leftovers_.front()->IsDone()) leftovers_.pop_front();
+  members.leftovers.assign(leftovers_.begin(), leftovers_.end());
   return members;
 }
 
@@ -50,8 +58,11 @@ void StreamSet::KeepLeftover(GpuStream& stream) {
   std::shared_ptr<GpuEvent> end = RecordEnd(stream);
   const std::lock_guard lock(mutex_);
   leftovers_.push_back(std::move(end));
-  for (auto event = leftovers_.begin(); event != std::prev(leftovers_.end());) {
-    event = (*event)->IsDone() ? leftovers_.erase(event) : std::next(event);
+  // Two are looked at for each that is added, in rotation. That keeps the cost of a close constant,
+  // and the finished ones from piling up behind one that never finishes.
+  for (int looks = 0; looks < 2 && leftovers_.size() > 1; ++looks) {
+    if (!leftovers_.front()->IsDone()) leftovers_.push_back(leftovers_.front());
+    leftovers_.pop_front();
   }
 }
 

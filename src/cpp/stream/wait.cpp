@@ -25,6 +25,7 @@ InterruptScope::~InterruptScope() { interrupt_check = outer_; }
 
 void Backoff::Pause() {
   const auto now = std::chrono::steady_clock::now();
+  if (now >= deadline_) throw TimeoutError("the queued work has not finished in time");
   const auto waited = now - start_;
   if (waited < kSpinTime) {
     std::this_thread::yield();

@@ -23,20 +23,28 @@ class InterruptScope {
   InterruptCheck outer_;
 };
 
+// When a wait gives up, with TimeoutError.
+using Deadline = std::chrono::steady_clock::time_point;
+inline constexpr Deadline kNever = Deadline::max();
+
 // The pauses between polls: none at first, then sleeps that add at most about 2% to the wait.
 class Backoff {
  public:
+  Backoff() = default;
+  explicit Backoff(Deadline deadline) noexcept : deadline_(deadline) {}
+
   void Pause();
 
  private:
+  Deadline deadline_ = kNever;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::chrono::steady_clock::time_point last_check_ = start_;
 };
 
 template <typename Predicate>
-void WaitUntil(Predicate&& is_over) {
+void WaitUntil(Predicate&& is_over, Deadline deadline = kNever) {
   if (is_over()) return;
-  Backoff backoff;
+  Backoff backoff(deadline);
   while (!is_over()) backoff.Pause();
 }
 

@@ -63,7 +63,7 @@ _NAMES_BY_MODULE = {
     "runtime.hardware": ("list_gpus",),
     "runtime.runtime": ("Runtime",),
 }
-_SUBPACKAGES = ("bench", "graph", "interop")
+_SUBPACKAGES = ("bench", "graph", "interop", "metrics")
 
 
 def _load(name: str) -> object:

@@ -27,7 +27,25 @@ class InputError(ConfigError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """A virtual device's cap, or the card itself, has no room for a request."""
+    """A virtual device's cap, or the card itself, has no room for a request.
+
+    `device` is the device's `name`, and the three sizes are as they were at the refusal. All four
+    are None if no device refused, as with pinned host memory.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        device: str | None = None,
+        requested_bytes: int | None = None,
+        in_use_bytes: int | None = None,
+        limit_bytes: int | None = None,
+    ) -> None:
+        super().__init__(*args)
+        self.device = device
+        self.requested_bytes = requested_bytes
+        self.in_use_bytes = in_use_bytes
+        self.limit_bytes = limit_bytes
 
 
 class DriverError(Error):

@@ -8,11 +8,13 @@ from types import ModuleType
 from gpustream.interop import cupy
 from gpustream.interop.adapter import Adapter
 from gpustream.interop.torch import adapter as torch
+from gpustream.runtime.snapshot import PASSED_OVER
 
 __all__: list[str] = []
 
 _ALL: list[Adapter] = [cupy, torch]
 ADAPTERS = {adapter.MODULE: adapter for adapter in _ALL}
+PASSED_OVER.update(ADAPTERS)
 
 
 def imported() -> list[tuple[Adapter, ModuleType]]:

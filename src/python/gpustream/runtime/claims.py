@@ -55,6 +55,8 @@ class Claim:
 
     def reclaim(self) -> list[str]:
         """Release all that earlier Runtimes no longer use, and describe what they still hold."""
+        for driver, ordinal in self._gpus:
+            driver.wait_for_releases(ordinal)  # of a close() that Ctrl-C ended
         with _lock:
             _tenants[:] = [tenant for tenant in _tenants if tenant.memory() is not None]
             earlier = [(t.title, t.memory()) for t in _tenants if t.gpu in self._gpus]

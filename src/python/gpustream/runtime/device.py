@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import threading
 from typing import TYPE_CHECKING
 
-from gpustream.errors import ClosedError
+from gpustream._util.sizes import format_size
+from gpustream.errors import ClosedError, Error
 from gpustream.runtime.claims import device_title
 from gpustream.runtime.core import Buffer, Event, HostBuffer, Stream, core
+from gpustream.runtime.urgency import Urgent
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
-    from contextlib import AbstractContextManager
 
     from gpustream._core import _AnyStream
     from gpustream.interop.scope import Scope
     from gpustream.runtime.resources import Resources
+    from gpustream.runtime.snapshot import LiveBlock
+
+_log = logging.getLogger("gpustream")
 
 
 class VirtualDevice:
@@ -122,6 +128,19 @@ class VirtualDevice:
         """The limit, the bytes in use and reserved with their peaks, and counts."""
         return resources_of(self).memory.stats()
 
+    def reset_peak_stats(self) -> None:
+        """Set the peaks of `memory_stats()` to the present figures."""
+        resources_of(self).memory.reset_peaks()
+
+    def snapshot(self) -> list[LiveBlock]:
+        """Its live blocks, largest first, libraries' arrays among them."""
+        return resources_of(self).tracer.live_blocks()
+
+    def trace_allocations(self, enabled: bool = True) -> None:
+        """Have `snapshot()` show the Python line that allocates each block from now on."""
+        resources = resources_of(self)
+        resources.tracer.switch(enabled, while_alive=resources)
+
     def trim(self) -> int:
         """Give back a growing device's unused pages, and cached host memory.
 
@@ -129,9 +148,12 @@ class VirtualDevice:
         """
         return resources_of(self).memory.trim()
 
-    def synchronize(self) -> None:
-        """Block until the work queued on all of its streams has finished."""
-        resources_of(self).streams.synchronize()
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the work queued on all of its streams has finished.
+
+        Raises TimeoutError after `timeout` seconds, and the work goes on.
+        """
+        resources_of(self).streams.synchronize(timeout)
 
     def is_idle(self) -> bool:
         """Whether none of its streams has work. Never blocks."""
@@ -168,9 +190,12 @@ class VirtualDevice:
         """
         return resources_of(self).pacer.pace(depth, max_wait_s)
 
-    def urgent(self) -> AbstractContextManager[None]:
-        """A section during which less urgent devices wait in `pace()`. It never blocks."""
-        return resources_of(self).pacer
+    def urgent(self) -> Urgent:
+        """A section during which less urgent devices wait in `pace()`. It never blocks.
+
+        Use it in a `with`, or as a decorator of a plain or async function.
+        """
+        return Urgent(resources_of(self).pacer, self.urgent)
 
 
 def resources_of(device: VirtualDevice) -> Resources:
@@ -184,7 +209,9 @@ def set_limits(limits: Mapping[VirtualDevice, int]) -> None:
     """All of them, or none. The caller lets one resize run at a time."""
     core.set_limits([(resources_of(device).memory, size) for device, size in limits.items()])
     for device, size in limits.items():
-        device._limit_bytes = size
+        before, device._limit_bytes = device._limit_bytes, size
+        title = device_title(device._planned)
+        _log.info("resized %s from %s to %s", title, format_size(before), format_size(size))
 
 
 def detach(device: VirtualDevice) -> Resources | None:
@@ -194,6 +221,12 @@ def detach(device: VirtualDevice) -> Resources | None:
     if resources is not None:
         del device.allocate, device.create_event, device.create_stream
     return resources
+
+
+def leave_work_running(device: VirtualDevice) -> None:
+    """Until the work that it has queued is done, releases on its GPU run in the background."""
+    with contextlib.suppress(Error):  # it is closed, or its work is lost
+        resources_of(device).streams.leave_work_running()
 
 
 def close_device(device: VirtualDevice) -> None:

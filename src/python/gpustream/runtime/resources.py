@@ -10,9 +10,11 @@ import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from gpustream._util.wording import visible
 from gpustream.errors import OutOfMemoryError
 from gpustream.runtime.claims import Claim, device_title
 from gpustream.runtime.core import core
+from gpustream.runtime.snapshot import Tracer
 
 if TYPE_CHECKING:
     from gpustream._core import Context, Driver, Memory, PacerGroup, Stream, StreamSet
@@ -61,13 +63,15 @@ class Resources:
         self.memory = memory
         self.lender = core.open_lender(memory, streams)
         self.pacer = card.pacers.add(streams, planned.priority or 0)
+        self.tracer = Tracer(memory)
         self._copy_streams: dict[str | int, Stream] = {}
         self._lock = threading.RLock()
 
     @classmethod
     def open(cls, planned: PlannedDevice, card: Card, context: Context, backing: str) -> Resources:
         """Streams and memory of their own, as planned."""
-        streams = core.open_streams(context, planned.priority or 0, _count_hardware_queues())
+        queues = _count_hardware_queues()
+        streams = core.open_streams(context, planned.priority or 0, queues, _stream_name(planned))
         stream = streams.create_stream()
         planned, memory = _open_memory(planned, stream, backing)
         card.claim.remember(planned, memory)
@@ -79,7 +83,7 @@ class Resources:
         The caller closes its `streams`. It is for work that takes turns with the original's, so its
         streams are not counted against the hardware queues.
         """
-        streams = core.open_streams(context, priority, hardware_queues=sys.maxsize)
+        streams = core.open_streams(context, priority, sys.maxsize, _stream_name(self.planned))
         stream = streams.create_stream()
         planned = dataclasses.replace(self.planned, priority=priority)
         # The lender gets the original, by which a later Runtime finds what libraries still hold.
@@ -92,7 +96,9 @@ class Resources:
         core.refuse_in_forked_child()
         with self._lock:
             if purpose not in self._copy_streams:
-                self._copy_streams[purpose] = self.streams.create_stream()
+                stream = self._copy_streams[purpose] = self.streams.create_stream()
+                role = f"copy {purpose}" if isinstance(purpose, int) else purpose
+                core.name_stream(stream, f"{_stream_name(self.planned)} {role}")
             return self._copy_streams[purpose]
 
 
@@ -115,6 +121,11 @@ def _open_memory(
         )
     growing = dataclasses.replace(planned, grow=True)
     return growing, core.open_memory(stream, title, limit_bytes, growing.grow, backing)
+
+
+def _stream_name(planned: PlannedDevice) -> str:
+    """What a profiler shows."""
+    return visible(planned.label) if planned.label else planned.name
 
 
 def _count_hardware_queues() -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping
@@ -16,10 +15,17 @@ from gpustream.errors import ConfigError, InputError, OutOfMemoryError
 from gpustream.planning import Plan
 from gpustream.runtime.claimed_plan import ClaimedPlan
 from gpustream.runtime.core import core
-from gpustream.runtime.device import VirtualDevice, close_device, resources_of, set_limits
+from gpustream.runtime.device import (
+    VirtualDevice,
+    close_device,
+    leave_work_running,
+    resources_of,
+    set_limits,
+)
 from gpustream.runtime.machine import SimulatedHost
 from gpustream.runtime.resources import Resources
 from gpustream.runtime.simulator import Simulator
+from gpustream.runtime.snapshot import calling_line
 
 _log = logging.getLogger("gpustream")
 
@@ -39,12 +45,19 @@ class Runtime:
         simulate: SimulatedHost | None = None,
         sms: Mapping[str, int] | None = None,
     ) -> None:
-        self._start(ClaimedPlan(config, simulate, sms, _caller()), log_findings=True)
+        self._start(
+            ClaimedPlan(config, simulate, sms, calling_line() or "an unknown line"),
+            log_findings=True,
+        )
 
     def __enter__(self) -> Runtime:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        # Ctrl-C, an exit or a cancellation means "now", so the block does not wait for the GPU.
+        if any(isinstance(e, BaseException) and not isinstance(e, Exception) for e in exception):
+            for device in self._devices:
+                leave_work_running(device)
         self.close()
 
     def __repr__(self) -> str:
@@ -99,7 +112,11 @@ class Runtime:
             sizes[device] = parse_size(size, total_bytes)
             if sizes[device] > total_bytes:
                 raise OutOfMemoryError(
-                    f"{device.name} cannot have {sizes[device]} bytes: its GPU has {total_bytes}"
+                    f"{device.name} cannot have {sizes[device]} bytes: its GPU has {total_bytes}",
+                    device=device.name,
+                    requested_bytes=sizes[device],
+                    in_use_bytes=device.memory_stats()["in_use_bytes"],
+                    limit_bytes=device.memory_limit_bytes,
                 )
         with self._resizing:
             set_limits(sizes)
@@ -127,6 +144,7 @@ class Runtime:
         """Release all that is unused, after the work queued on it, and give up the GPUs.
 
         Buffers, arrays and streams that are still held keep working. A second call does nothing.
+        Ctrl-C ends the wait, and the releases then finish in the background.
         """
         if core.in_forked_child():
             return
@@ -204,11 +222,3 @@ def _accept(plan: Plan) -> None:
 def _log_findings(plan: Plan) -> None:
     for finding in plan.findings:
         _log.log(logging.WARNING if finding.severity == "warning" else logging.INFO, "%s", finding)
-
-
-def _caller() -> str:
-    """The nearest line outside this package."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gpustream."):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
