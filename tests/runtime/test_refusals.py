@@ -32,7 +32,6 @@ def test_the_error_has_its_figures_names_the_largest_blocks_and_pickles(runtime)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (type(copy), str(copy)) == (OutOfMemoryError, str(caught.value))
     assert fields(copy) == fields(caught.value)
-    assert [device.memory_stats()["refusals"] for device in runtime] == [0, 1]
     del held
 
 

@@ -68,18 +68,23 @@ py::object AllocateHost(py::handle self, py::handle nbytes) {
 }
 
 py::dict ToDict(const MemoryStats& stats) {
-  return py::dict(
-      "limit_bytes"_a = stats.limit_bytes, "in_use_bytes"_a = stats.in_use_bytes,
-      "reserved_bytes"_a = stats.reserved_bytes, "peak_in_use_bytes"_a = stats.peak_in_use_bytes,
-      "peak_reserved_bytes"_a = stats.peak_reserved_bytes, "allocations"_a = stats.allocations,
-      "remaps"_a = stats.remaps, "refusals"_a = stats.refusals);
+  return py::dict("limit_bytes"_a = stats.limit_bytes, "in_use_bytes"_a = stats.in_use_bytes,
+                  "reserved_bytes"_a = stats.reserved_bytes,
+                  "peak_in_use_bytes"_a = stats.peak_in_use_bytes,
+                  "peak_reserved_bytes"_a = stats.peak_reserved_bytes,
+                  "allocations"_a = stats.allocations, "remaps"_a = stats.remaps);
 }
 
-py::dict PeekStats(py::handle self) { return ToDict(MemoryBox::Of(self).allocator->Stats()); }
+py::dict PeekStats(py::handle self) {
+  const MemoryStats stats = MemoryBox::Of(self).allocator->Stats();
+  py::dict figures = ToDict(stats);
+  figures["refusals"] = stats.refusals;
+  return figures;
+}
 
 py::dict Stats(py::handle self) {
   RunDeferred();
-  return PeekStats(self);
+  return ToDict(MemoryBox::Of(self).allocator->Stats());
 }
 
 void ResetPeaks(py::handle self) {
@@ -180,9 +185,9 @@ void BindMemory(py::module_& module) {
                                     "Device memory under the cap, ready for work on `stream`."),
                    Method<AllocateHost>("allocate_host($self, nbytes)\n--\n\n"),
                    Method<Stats>("stats($self)\n--\n\n"),
-                   Method<PeekStats>(
-                       "peek_stats($self)\n--\n\n"
-                       "The same, without first running frees that were put off. It never waits."),
+                   Method<PeekStats>("peek_stats($self)\n--\n\n"
+                                     "With `refusals`, and without first running frees that were "
+                                     "put off. It never waits."),
                    Method<ResetPeaks>("reset_peaks($self)\n--\n\n"),
                    Method<LiveBlocks>("live_blocks($self)\n--\n\n"),
                    Method<Trim>("trim($self)\n--\n\n"),

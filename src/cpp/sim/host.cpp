@@ -67,7 +67,21 @@ Gpu& Host::GpuAt(CUdevice ordinal) {
 Thread& Host::ThisThread() {
   // Only a pointer is thread-local: an object would be destroyed before the last calls at exit.
   thread_local Thread* thread = nullptr;
-  if (thread == nullptr) thread = &threads[threads.size()];
+  struct ForgetAtThreadEnd {
+    std::size_t serial;
+
+    ~ForgetAtThreadEnd() {
+      const std::lock_guard lock(TheHost().mutex);
+      if (!thread->contexts.empty()) return;
+      TheHost().threads.erase(serial);
+      thread = nullptr;
+    }
+  };
+  if (thread == nullptr) {
+    static std::size_t serial = 0;
+    thread = &threads[++serial];
+    thread_local const ForgetAtThreadEnd forget{serial};
+  }
   return *thread;
 }
 

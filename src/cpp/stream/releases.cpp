@@ -1,7 +1,7 @@
 #include "stream/releases.hpp"
 
 #include <algorithm>
-#include <atomic>
+#include <condition_variable>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -19,28 +19,28 @@ struct ReleaseJob {
   GpuKey gpu;
   std::function<void()> release;
   std::exception_ptr failure = nullptr;
-  std::atomic<bool> done = false;
+  bool done = false;  // under ReleaseJobs's lock
 
   void ReportFailure() const noexcept {
     if (failure) CleanUp([this] { std::rethrow_exception(failure); });
   }
 };
 
-// The jobs that nobody waits for.
-class LeftRunning {
+// Knows when a job is done, and holds those that are left running.
+class ReleaseJobs {
  public:
-  static LeftRunning& Get() {
+  static ReleaseJobs& Get() {
     RefuseInForkedChild();
-    static LeftRunning& jobs = *new LeftRunning;  // their threads outlive static destructors
+    static ReleaseJobs& jobs = *new ReleaseJobs;  // their threads outlive static destructors
     return jobs;
   }
 
-  bool HasAny(GpuKey gpu) {
+  bool IsAnyLeftOn(GpuKey gpu) {
     const std::lock_guard lock(mutex_);
     return std::ranges::any_of(jobs_, [&](const auto& job) { return job->gpu == gpu; });
   }
 
-  void Add(const std::shared_ptr<ReleaseJob>& job) {
+  void Leave(const std::shared_ptr<ReleaseJob>& job) {
     const std::lock_guard lock(mutex_);
     if (job->done) return job->ReportFailure();
     jobs_.push_back(job);
@@ -50,10 +50,17 @@ class LeftRunning {
     const std::lock_guard lock(mutex_);
     job->done = true;
     if (std::erase(jobs_, job) > 0) job->ReportFailure();
+    finished_.notify_all();
+  }
+
+  bool WaitBrieflyFor(const ReleaseJob& job) {
+    std::unique_lock lock(mutex_);
+    return finished_.wait_for(lock, kInterruptPeriod, [&] { return job.done; });
   }
 
  private:
   std::mutex mutex_;
+  std::condition_variable finished_;
   std::vector<std::shared_ptr<ReleaseJob>> jobs_;
 };
 
@@ -61,14 +68,14 @@ std::shared_ptr<ReleaseJob> StartJob(GpuKey gpu, std::function<void()> release) 
   auto job = std::make_shared<ReleaseJob>();
   job->gpu = gpu;
   job->release.swap(release);
-  const auto run = [job, &left_running = LeftRunning::Get()] {
+  const auto run = [job, &jobs = ReleaseJobs::Get()] {
     try {
       job->release();
     } catch (...) {
       job->failure = std::current_exception();
     }
     job->release = nullptr;
-    left_running.Finish(job);
+    jobs.Finish(job);
   };
   try {
     std::thread(run).detach();
@@ -82,23 +89,23 @@ std::shared_ptr<ReleaseJob> StartJob(GpuKey gpu, std::function<void()> release) 
 }  // namespace
 
 void RunRelease(GpuKey gpu, std::function<void()> release) {
-  if (LeftRunning::Get().HasAny(gpu)) return LeaveRunning(gpu, std::move(release));
+  if (ReleaseJobs::Get().IsAnyLeftOn(gpu)) return LeaveRunning(gpu, std::move(release));
   const std::shared_ptr<ReleaseJob> job = StartJob(gpu, std::move(release));
   try {
-    WaitUntil([&] { return job->done.load(); });
+    while (!ReleaseJobs::Get().WaitBrieflyFor(*job)) CheckInterrupt();
   } catch (const std::exception&) {
-    LeftRunning::Get().Add(job);
+    ReleaseJobs::Get().Leave(job);
     throw;
   }
   if (job->failure) std::rethrow_exception(std::exchange(job->failure, nullptr));
 }
 
 void LeaveRunning(GpuKey gpu, std::function<void()> release) {
-  LeftRunning::Get().Add(StartJob(gpu, std::move(release)));
+  ReleaseJobs::Get().Leave(StartJob(gpu, std::move(release)));
 }
 
 void WaitForReleases(GpuKey gpu) {
-  WaitUntil([&] { return !LeftRunning::Get().HasAny(gpu); });
+  WaitUntil([&] { return !ReleaseJobs::Get().IsAnyLeftOn(gpu); });
 }
 
 }  // namespace gpustream

@@ -12,7 +12,6 @@ using std::chrono::milliseconds;
 // The shortest sleep takes about 60 us, which a short request would feel.
 constexpr milliseconds kSpinTime{5};
 constexpr milliseconds kLongestSleep{1};
-constexpr milliseconds kInterruptPeriod{50};
 
 thread_local InterruptCheck interrupt_check = nullptr;
 
@@ -23,6 +22,10 @@ InterruptScope::InterruptScope(InterruptCheck check) noexcept
 
 InterruptScope::~InterruptScope() { interrupt_check = outer_; }
 
+void CheckInterrupt() {
+  if (interrupt_check != nullptr) interrupt_check();
+}
+
 void Backoff::Pause() {
   const auto now = std::chrono::steady_clock::now();
   if (now >= deadline_) throw TimeoutError("the queued work has not finished in time");
@@ -31,9 +34,9 @@ void Backoff::Pause() {
     std::this_thread::yield();
     return;
   }
-  if (interrupt_check != nullptr && now - last_check_ >= kInterruptPeriod) {
+  if (now - last_check_ >= kInterruptPeriod) {
     last_check_ = now;
-    interrupt_check();
+    CheckInterrupt();
   }
   std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 128, kLongestSleep));
 }

@@ -23,6 +23,10 @@ class InterruptScope {
   InterruptCheck outer_;
 };
 
+// For a wait that sleeps by other means: call CheckInterrupt this often.
+inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
+void CheckInterrupt();
+
 // When a wait gives up, with TimeoutError.
 using Deadline = std::chrono::steady_clock::time_point;
 inline constexpr Deadline kNever = Deadline::max();
