@@ -34,6 +34,7 @@ def standin_variables(gpus: int) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(cache / "triton"),
         "CUPY_ACCELERATORS": "",  # CUB has NVIDIA's runtime linked in
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # the stand-in's cuDNN has no attention
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # or PyTorch asks NVML, which is not here
         "OMP_NUM_THREADS": "1",
     }
 
