@@ -10,7 +10,7 @@ HAS_GPU = $(shell $(VENV)/bin/gpustream gpus >/dev/null 2>&1 && echo yes)
 PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src -type f ! -name '*.pyc' ! -name '*.so')
 CPP_FILES := $(shell find src tests benchmarks -name '*.[ch]pp' ! -path 'tests/data/*')
 
-.PHONY: demo test test-libraries test-tensorflow test-sanitizers test-packages soak lint gpu-check gpu-rehearsal
+.PHONY: demo test test-free-threaded test-libraries test-tensorflow test-sanitizers test-packages soak lint gpu-check gpu-rehearsal
 
 demo: $(VENV)/package
 	gpustream validate $(EXAMPLE) --gpu h100-80gb
@@ -34,11 +34,15 @@ test-torch-%: build/libraries/torch-%/package
 	  $(<D)/bin/python tests/standin/run.py -m pytest tests/libraries --route $$route -m "not soak" \
 	    -p no:cacheprovider || exit; done
 
+test-free-threaded:
+	$(PYTHON) scripts/free_threaded.py
+
 test-tensorflow: $(VENV)/package $(VENV)/group-test $(VENV)/group-tensorflow
 	pytest --numprocesses $(JOBS) -m "tensorflow and not soak"
 
 soak: $(VENV)/package $(VENV)/group-test
 	pytest -m "soak and not tensorflow" --timeout 3600
+	$(PYTHON) scripts/free_threaded.py --soak
 
 test-sanitizers: $(VENV)/group-build
 	for sanitizers in address,undefined thread; do \

@@ -1,0 +1,95 @@
+"""Builds the package for free-threaded Python, and runs the tests there.
+
+    python scripts/free_threaded.py [--soak] [PYTEST_ARGUMENTS...]
+
+It uses python3.14t from the path, or else fetches conda-forge's with micromamba. With neither it
+says so and succeeds. By default it runs the tests that use the core from threads. `--soak` runs
+the whole suite, and then the races under ThreadSanitizer.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HOME = ROOT / "build/free-threaded"
+PYTHON = HOME / "venv/bin/python"
+QUICK = "not tensorflow and not soak and not hardware"
+THREADED = ["tests/runtime", "tests/memory", "tests/interop", "tests/bench/test_pacing.py"]
+# One thread's work, and most of those folders' time.
+UNTHREADED = ["--ignore=tests/runtime/test_faults.py", "--ignore=tests/memory/test_benchmark.py"]
+RACES = ["tests/runtime/test_races.py"]
+
+
+def run(*command: object, env: dict[str, str] | None = None) -> None:
+    if code := subprocess.run([str(word) for word in command], cwd=ROOT, env=env).returncode:
+        sys.exit(code)
+
+
+def find_interpreter() -> Path | None:
+    found, fetched = shutil.which("python3.14t"), HOME / "conda/bin/python"
+    # A version manager's shim is on the path whether or not it can run.
+    if found and subprocess.run([found, "-V"], capture_output=True).returncode == 0:
+        return Path(found)
+    if not fetched.exists() and shutil.which("micromamba"):
+        create = ["micromamba", "create", "-q", "-y", "-p", HOME / "conda", "-c", "conda-forge"]
+        subprocess.run([*create, "python-freethreading=3.14"])
+    return fetched if fetched.exists() else None
+
+
+def pip(*arguments: object) -> None:
+    run(PYTHON, "-m", "pip", "--quiet", "--disable-pip-version-check", "install", *arguments)
+
+
+def make_environment(interpreter: Path) -> None:
+    stamp = HOME / "venv/created"
+    if not stamp.exists() or stamp.stat().st_mtime < (ROOT / "pyproject.toml").stat().st_mtime:
+        run(interpreter, "-m", "venv", HOME / "venv")
+        pip("--group", "build", "--group", "free-threaded")
+        stamp.touch()
+
+
+def install(sanitizer: str = "") -> None:
+    """With assertions, and little optimization, which halves the time of the build."""
+    settings = [
+        f"build-dir={HOME / (sanitizer or 'plain')}",
+        "cmake.build-type=Debug",
+        "cmake.define.CMAKE_CXX_FLAGS_DEBUG=-Og",
+        f"cmake.define.GPUSTREAM_SANITIZE={sanitizer}",
+    ]
+    pip("--no-build-isolation", *(f"--config-settings={each}" for each in settings), ".")
+
+
+def under_thread_sanitizer() -> dict[str, str]:
+    """The interpreter was built without it, so its runtime has to be loaded first."""
+    ask = [os.environ.get("CXX", "c++"), "-print-file-name=libtsan.so"]
+    library = subprocess.run(ask, capture_output=True, text=True, check=True).stdout.strip()
+    # What the C library does for the interpreter is ordered by locks that the sanitizer cannot see.
+    options = "halt_on_error=1 ignore_interceptors_accesses=1"
+    return os.environ | {"LD_PRELOAD": library, "TSAN_OPTIONS": options}
+
+
+def main(arguments: list[str]) -> None:
+    if (interpreter := find_interpreter()) is None:
+        print("SKIPPED: there is no python3.14t on the path, and micromamba could not fetch one.")
+        return
+    os.environ["PATH"] = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
+    make_environment(interpreter)
+    install()
+    pytest = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
+    in_parallel = [*pytest, "--numprocesses", "auto", "-m", QUICK]
+    if arguments[:1] != ["--soak"]:
+        run(*in_parallel, *(arguments or THREADED + UNTHREADED))
+        return
+    run(*in_parallel, *arguments[1:])
+    install("thread")
+    # Without capture, since a report ends the process.
+    run(*pytest, "--capture=no", "--timeout=3600", *RACES, env=under_thread_sanitizer())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
