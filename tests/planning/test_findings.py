@@ -15,6 +15,7 @@ MIB = 1 << 20
 ENTRIES = "gpu_options.experimental.virtual_devices"
 FRACTION = "gpu_options.per_process_gpu_memory_fraction"
 RESERVE = "gpu_options.experimental.gpu_system_memory_size_in_mb"
+MPS = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 OLD = {**PRESETS["t4"].to_json(), "compute_capability": "5.2"}
 SMALL = {**PRESETS["t4"].to_json(), "sm_count": 4}
 
@@ -86,14 +87,15 @@ CASES = [
         env={"TF_FORCE_GPU_ALLOW_GROWTH": "false"},
     ),
     case("gpus-assumed", "CUDA_VISIBLE_DEVICES", "", env={"CUDA_VISIBLE_DEVICES": "GPU-8f"}),
+    case("headroom-low", LIMITS, sliced("memory_limit_mb: [13000, 763]")),
     case("label-repeated", "slices[1].name", [Slice(name="a"), Slice(name="a")]),
     case("label-repeated", "slices[0].name", [Slice(name="/GPU:1"), Slice()]),
     case("limit-below-page", "slices[0].memory", [Slice(4096)]),
     case("limit-in-bytes", f"{LIMITS}[0]", sliced("memory_limit_mb: 4294967296")),
     case("limit-invalid", f"{LIMITS}[1]", sliced("memory_limit_mb: [64, -1]")),
     case("limit-truncated", f"{LIMITS}[0]", sliced("memory_limit_mb: 64.5")),
-    case("limits-exceed-free", LIMITS, sliced("memory_limit_mb: [14000, 930]")),
-    case("limits-exceed-gpu", LIMITS, sliced("memory_limit_mb: [14000, 931]")),
+    case("limits-exceed-free", LIMITS, sliced("memory_limit_mb: [14000, 912]")),
+    case("limits-exceed-gpu", LIMITS, sliced("memory_limit_mb: [14000, 913]")),
     case("limits-exceed-gpu", "slices", [Slice("60%"), Slice("60%")]),
     case("limits-oversubscribed", "slices", [Slice("60%"), Slice("60%", grow=True)]),
     case(
@@ -101,6 +103,8 @@ CASES = [
         LIMITS,
         sliced("memory_limit_mb: [9000, 9000]", body="allow_growth: true"),
     ),
+    case("mps-limit", MPS, TWO, env={MPS: "0=1G"}),
+    case("mps-limit-exceeded", MPS, TWO, env={MPS: "0=100M"}),
     case("no-cpu-device", 'device_count["CPU"]', count("CPU", 0)),
     case("no-gpu", "gpu_options", options("allow_growth: true"), gpus=[]),
     case("no-memory-left", "slices[1].memory", [Slice("99%"), Slice()]),
@@ -136,9 +140,11 @@ CASES = [
         [Slice()],
         env={"TF_FORCE_GPU_ALLOW_GROWTH": "true"},
     ),
+    case("shares-scaled", "slices[0].memory", [Slice("50%"), Slice("50%")]),
     case("sms-device-unknown", "sms", TWO, sms={"/GPU:2": 8}),
     case("sms-exceed-gpu", "sms", TWO, sms={"/GPU:0": 40}),
     case("sms-may-not-fit", "sms", TWO, gpus="h200", sms={"/GPU:0": 128}),
+    case("sms-near-limit", "sms", TWO, gpus="b200", sms={"/GPU:0": 128}),
     case("sms-rounded", "sms", TWO, sms={"/GPU:0": 7}),
     case("sms-unsupported", "sms", TWO, gpus=OLD, sms={"/GPU:0": 8}),
     case(
@@ -164,6 +170,7 @@ CASES = [
         env={"TF_FORCE_GPU_ALLOW_GROWTH": "1"},
     ),
     case("variable-misspelt", "CUDA_VISIBLE_DEVICE", "", env={"CUDA_VISIBLE_DEVICE": "0"}),
+    case("variable-unknown", "TF_GPU_MEMORY_FRACTION", "", env={"TF_GPU_MEMORY_FRACTION": ".3"}),
     case(
         "visible-list-invalid",
         "gpu_options.visible_device_list",

@@ -26,6 +26,7 @@ def no_gpu(monkeypatch):
     def absent(*_arguments, **_options):
         raise NoDriverError("no driver here")
 
+    monkeypatch.setattr("gpustream.runtime.this_host.list_gpus", absent)
     monkeypatch.setattr("gpustream.runtime.hardware.list_gpus", absent)
     monkeypatch.setattr("gpustream.runtime.live.prove", absent)
 

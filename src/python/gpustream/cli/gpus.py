@@ -53,7 +53,7 @@ def _cells(gpu: GpuDescription) -> tuple[object, ...]:
     return (
         gpu.name + " (simulated)" * gpu.simulated,
         gpu.compute_capability,
-        gpu.sm_count,
+        "~" * gpu.sm_count_is_estimate + str(gpu.sm_count),
         format_size(gpu.total_bytes),
         "~" * gpu.free_is_estimate + format_size(gpu.free_bytes),
         f"{'~ ' * gpu.priority_range_is_estimate}{greatest} to {least}",

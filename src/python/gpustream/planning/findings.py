@@ -12,23 +12,25 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 _CODES_BY_SEVERITY: Mapping[Severity, str] = {
     "error": """
         allocator-unknown  device-filter-invalid  entry-count-mismatch  fraction-invalid
-        fraction-with-virtual-devices  gpu-missing  host-unavailable  label-repeated  limit-in-bytes
-        limit-invalid  limits-exceed-gpu  no-cpu-device  no-memory-left  ordinal-count-mismatch
-        priority-count-mismatch  priority-out-of-range  session-refused  setting-rejected
-        sms-device-unknown  sms-exceed-gpu  sms-unsupported  thread-count-invalid
-        unified-memory-unsupported  unreadable  variable-fatal  visible-list-invalid
+        fraction-with-virtual-devices  gpu-missing  host-unavailable  label-repeated
+        limit-in-bytes  limit-invalid  limits-exceed-gpu  no-cpu-device  no-memory-left
+        ordinal-count-mismatch  priority-count-mismatch  priority-out-of-range  session-refused
+        setting-rejected  sms-device-unknown  sms-exceed-gpu  sms-unsupported
+        thread-count-invalid  unified-memory-unsupported  unreadable  variable-fatal
+        visible-list-invalid
     """,
     "warning": """
         allocator-uncapped  copy-streams-invalid  device-count-ignored  fraction-overridden
         gpu-dropped  gpus-filtered-out  growth-overridden  limit-below-page  limits-exceed-free
-        limits-oversubscribed  no-gpu  priorities-equal  priority-misassigned  priority-unlikely
-        reserve-ignored  setting-ignored  sms-may-not-fit  value-ignored  variable-malformed
-        variable-misspelt
+        limits-oversubscribed  mps-limit-exceeded  no-gpu  priorities-equal
+        priority-misassigned  priority-unlikely  reserve-ignored  setting-ignored
+        sms-may-not-fit  value-ignored  variable-malformed  variable-misspelt
     """,
     "note": """
         checks-skipped  cpu-only  empty-config  fewer-gpus-than-asked  fraction-serving-flag
-        gpus-assumed  gpus-unchecked  limit-truncated  not-acted-on  setting-inherited
-        setting-unused  sms-rounded  threads-serving-flag  unified-memory
+        gpus-assumed  gpus-unchecked  headroom-low  limit-truncated  mps-limit  not-acted-on
+        setting-inherited  setting-unused  shares-scaled  sms-near-limit  sms-rounded
+        threads-serving-flag  unified-memory  variable-unknown
     """,
 }
 CODES: Mapping[str, Severity] = {
@@ -74,6 +76,9 @@ class Findings:
         self.add(code, field, message, fix)
         self.refused_with_a_gpu = True
         self.refused_anywhere |= anywhere
+
+    def has(self, code: str) -> bool:
+        return any(found.code == code for found in self._found)
 
     def by_severity(self) -> tuple[Finding, ...]:
         return by_severity(self._found)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from gpustream._util.sizes import MIB, format_size
 from gpustream.planning.findings import Findings
-from gpustream.planning.gpus import GpuDescription
+from gpustream.planning.gpus import GpuDescription, estimate_context_bytes, tensorflow_reserve_bytes
+from gpustream.planning.gpus.cards import find_card
 from gpustream.planning.model import Host, PlannedDevice, Setting, short_name
 from gpustream.planning.settings import Settings
 
@@ -53,8 +55,8 @@ def fraction_is_valid(fraction: float) -> bool:
 
 def _default_limit(gpu: GpuDescription) -> int:
     """The free memory, less what TensorFlow leaves to the driver and libraries."""
-    by_generation = {6: 500, 7: 1050, 8: 1536, 9: 1800}[min(max(gpu.compute_major, 6), 9)]
-    reserve = (225 if gpu.free_bytes < 2048 * MIB else by_generation) * MIB
+    is_small = gpu.free_bytes < 2048 * MIB
+    reserve = 225 * MIB if is_small else tensorflow_reserve_bytes(gpu.compute_capability)
     return gpu.free_bytes - reserve if reserve < gpu.free_bytes else gpu.free_bytes
 
 
@@ -75,6 +77,14 @@ def whole_gpu_limit(
     if fraction:
         return _to_int64(gpu.total_bytes * fraction), None
     return _default_limit(gpu), None
+
+
+def as_if_idle(gpu: GpuDescription) -> GpuDescription:
+    """`gpu` without other processes. A little that is missing may be the context's own."""
+    card = find_card(gpu.name)
+    context = card.context_bytes if card else estimate_context_bytes(gpu.compute_capability)
+    idle = dataclasses.replace(gpu, free_bytes=max(gpu.total_bytes - context, 0))
+    return gpu if gpu.free_bytes >= _default_limit(idle) else idle
 
 
 def check_fit(
@@ -130,6 +140,13 @@ def _check_sum(
         findings.add("limits-oversubscribed", field, message, fix)
     elif total > gpu.free_bytes:
         findings.add("limits-exceed-free", field, f"{asked}, and only {_free(gpu)} is free.", fix)
+    elif total > _default_limit(gpu):
+        left = gpu.free_bytes - total
+        message = (
+            f"{asked}, which leaves {'about ' * gpu.free_is_estimate}{format_size(left)} for "
+            "libraries and kernels, less than TensorFlow does by default."
+        )
+        findings.add("headroom-low", field, message, fix)
 
 
 def _free(gpu: GpuDescription) -> str:

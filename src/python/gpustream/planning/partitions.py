@@ -13,6 +13,10 @@ from gpustream.planning.gpus import MAX_SM_COUNT, GpuDescription, whole_number
 from gpustream.planning.model import Host, PlannedDevice, named_index, short_name
 
 _FIELD = "sms"
+# From compute capability 9.0 on, a split may form fewer groups than division suggests. These counts
+# are from public logs, by capability and SMs: an H100 SXM's, and a GB10's.
+_GROUPS_SEEN = {("9.0", 132): 15, ("12.1", 48): 4}
+_LOWEST_SHARE_SEEN = min(groups * 8 / sms for (_, sms), groups in _GROUPS_SEEN.items())
 
 
 def group_size(gpu: GpuDescription) -> int:
@@ -69,24 +73,59 @@ def _check_gpu(devices: Sequence[PlannedDevice], gpu: GpuDescription, findings: 
         )
         findings.add("sms-unsupported", _FIELD, message, "Remove the SM counts.")
         return
-    taken = 0
-    for device in devices:
-        granted = -(-(device.sms or 0) // multiple) * multiple
-        taken += granted
-        if device.sms and granted != device.sms:
-            message = f"{short_name(device)}: {device.sms} SMs become {granted}."
+    granted = []
+    for device in (device for device in devices if device.sms):
+        granted.append(-(-(device.sms or 0) // multiple) * multiple)
+        if granted[-1] != device.sms:
+            message = f"{short_name(device)}: {device.sms} SMs become {granted[-1]}."
             fix = f"On this GPU, ask for a multiple of {multiple}."
             findings.add("sms-rounded", _FIELD, message, fix)
-    sharing = sum(device.sms is None for device in devices)
+    if gpu.sm_count_is_estimate:
+        message = f"The description of GPU {ordinal} lacks its SMs, so nothing was checked."
+        fix = "Describe it with `gpustream gpus --json`."
+        findings.add("sms-may-not-fit", _FIELD, message, fix)
+    else:
+        _check_room(granted, len(devices) - len(granted), gpu, ordinal, findings)
+
+
+def _check_room(
+    granted: Sequence[int], sharing: int, gpu: GpuDescription, ordinal: int, findings: Findings
+) -> None:
+    """`granted` are the partitions' sizes, and `sharing` devices need some of the rest."""
+    multiple, taken = group_size(gpu), sum(granted)
     room = (gpu.sm_count - bool(sharing)) // multiple * multiple
+    seen = _GROUPS_SEEN.get((gpu.compute_capability, gpu.sm_count))
+    less_one_group = max(gpu.sm_count // multiple - 1, 1) * multiple
+    sure = room if gpu.compute_major < 9 else min(room, seen * multiple if seen else less_one_group)
     asked = f"The partitions take {taken} of GPU {ordinal}'s {gpu.sm_count} SMs"
+    fix = _counts_that_fit(granted, sure, multiple)
     if taken > room:
         starved = f", which leaves none for {counted(sharing, 'other device')}" if sharing else ""
         message = f"{asked}, in multiples of {multiple}{starved}."
-        findings.add("sms-exceed-gpu", _FIELD, message, f"Ask for {room} or fewer in all.")
-    elif gpu.compute_major >= 9 and taken > (sure := (gpu.sm_count // multiple - 1) * multiple):
+        findings.add("sms-exceed-gpu", _FIELD, message, f"{fix}.")
+    elif taken > sure:
+        forms = f"forms only {seen}" if seen else f"may form fewer than {gpu.sm_count // multiple}"
+        message = f"{asked}, and on this card the driver {forms} groups of {multiple}."
+        # What the groups leave can be the last partition, if no other device needs it.
+        fits_the_rest = not sharing and taken - granted[-1] == sure and taken <= less_one_group
+        code = "sms-near-limit" if fits_the_rest else "sms-may-not-fit"
+        findings.add(code, _FIELD, message, f"{fix}, or test it with `validate --live`.")
+    elif gpu.compute_major >= 9 and not seen and taken > max(gpu.sm_count * _LOWEST_SHARE_SEEN, 8):
         message = (
-            f"{asked}, and the driver may form fewer groups of {multiple} than division gives."
+            f"{asked}. How many groups of {multiple} this card forms is not known, and some cards "
+            "leave a third of their SMs out of them."
         )
-        fix = f"Ask for {sure} or fewer in all, or test it with `validate --live` on the card."
-        findings.add("sms-may-not-fit", _FIELD, message, fix)
+        findings.add("sms-near-limit", _FIELD, message, "Test it with `validate --live`.")
+
+
+def _counts_that_fit(granted: Sequence[int], room: int, multiple: int) -> str:
+    if room < multiple * len(granted):
+        most = f"Give at most {counted(room // multiple, 'device')} {multiple} SMs each"
+        return most if room else "Remove the SM counts"
+    if len(granted) == 1:
+        return f"Ask for {room} or fewer"
+    counts = [min(count, room) for count in granted]
+    while sum(counts) > room:
+        counts[counts.index(max(counts))] -= multiple
+    example = " + ".join(map(str, counts))
+    return f"Ask for {room} or fewer in all, in multiples of {multiple}, such as {example}"

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gpustream._util.wording import quote
 from gpustream.errors import InputError
-from gpustream.planning import fields, partitions
+from gpustream.planning import fields, mps, partitions
 from gpustream.planning.devices import plan_devices, uses_unified_memory
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.gpus import HostSpec, describe_host
@@ -43,7 +44,8 @@ def plan(
         masked=env is None or env is os.environ,
     )
     if config is None or (slices := as_slices(config)):
-        return _plan_slices(None if config is None else slices, host, sms)
+        given = None if config is None else slices
+        return mps.with_limit_checked(partial(_plan_slices, given, sms=sms), host)
     from gpustream.config import read_config
 
     return plan_config(read_config(config), host, sms)
@@ -81,9 +83,9 @@ def plan_config(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = No
     """`plan` for a config that has been read."""
     host = with_variables_of(read, host)
     if read.slices is None:
-        made = _plan_proto(on_host(read, host), host, sms)
+        made = mps.with_limit_checked(partial(_plan_proto, on_host(read, host), sms=sms), host)
     else:
-        made = _plan_slices(read.slices, host, sms)
+        made = mps.with_limit_checked(partial(_plan_slices, read.slices, sms=sms), host)
     made = dataclasses.replace(made, findings=with_lines(made.findings, read))
     object.__setattr__(made, "_graph_options", read.config.graph_options.SerializeToString())
     return made

@@ -170,7 +170,7 @@ def _drop_unusable(
                 f"is below {_OLDEST_CAPABILITY}."
             )
             findings.add("gpu-dropped", _LIST, message, "List only the other GPUs.")
-        elif gpu.sm_count < minimum:
+        elif gpu.sm_count < minimum and not gpu.sm_count_is_estimate:
             message = (
                 f"GPU {ordinal} is left out: it has {counted(gpu.sm_count, 'SM')}, and the "
                 f"minimum is {minimum}."

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 from gpustream._util.limits import MAX_DEVICES
-from gpustream._util.sizes import MIB, absolute_size, parse_size
+from gpustream._util.sizes import MIB, absolute_size, format_size, parse_size
 from gpustream._util.wording import counted, quote
 from gpustream.errors import ConfigError, InputError
 from gpustream.planning import limits, priorities
@@ -27,9 +27,10 @@ class Slice:
     """One virtual device.
 
     `memory` is bytes, text such as "8GiB" (2^30) or "8GB" (10^9), a percentage of the card's total,
-    or None for what the others leave. `gpu` is the CUDA ordinal. A lower `priority` is more urgent;
-    "high" is the card's most urgent and "low" is 0. `sms` asks for SMs of the device's own. A
-    device that does not `grow` holds its whole limit from the start. `name` is its label.
+    or None for what the others leave. Percentages of up to 100 in all are scaled, if need be, to
+    fit an idle card. `gpu` is the CUDA ordinal. A lower `priority` is more urgent; "high" is the
+    card's most urgent and "low" is 0. `sms` asks for SMs of the device's own. A device that does
+    not `grow` holds its whole limit from the start. `name` is its label.
     """
 
     memory: int | str | None = None
@@ -106,7 +107,7 @@ def plan_slices(
     limits.check_fit(list(zip(devices, fields, strict=True)), host, findings)
     for ordinal in dict.fromkeys(piece.gpu for piece in slices if piece.priority not in (0, "low")):
         priorities.check_spread([d for d in devices if d.gpu == ordinal], "slices", findings)
-    all_sized = all(piece.memory is not None for piece in slices)
+    all_sized = all(p.memory is not None for p in slices) and not findings.has("shares-scaled")
     for name in ("allow_growth", "min_sm_count", *["memory_reserve_mb"] * all_sized):
         for setting in settings.given(name):
             message = "It has no effect on these Slices, which have their own gpu, memory and grow."
@@ -141,11 +142,48 @@ def _limits(
         sizes.append(size)
         taken[piece.gpu] += size or 0
     sharing = Counter(piece.gpu for piece in slices if piece.memory is None)
+    for ordinal in [ordinal for ordinal in taken if not sharing[ordinal]]:
+        fixed = [i for i, piece in enumerate(slices) if piece.gpu == ordinal and not piece.grow]
+        for index, size in _scaled(slices, fixed, host, settings, findings).items():
+            sizes[index] = size
     for index, piece in enumerate(slices):
         if piece.memory is None and (gpu := host.gpu(piece.gpu)):
             whole, _ = limits.whole_gpu_limit(gpu, piece.gpu, 0, settings, findings)
             sizes[index] = max(whole - taken[piece.gpu], 0) // sharing[piece.gpu]
     return sizes
+
+
+def _scaled(
+    slices: Sequence[Slice],
+    fixed: Sequence[int],
+    host: Host,
+    settings: Settings,
+    findings: Findings,
+) -> dict[int, int]:
+    """New sizes for one GPU's `fixed` percentages, if they fit its total but not beside a context.
+
+    Other processes do not count, so that a busy card fails loudly and shrinks nothing.
+    """
+    if not fixed or not (gpu := host.gpu(ordinal := slices[fixed[0]].gpu)):
+        return {}
+    sizes = {index: parse_size(slices[index].memory, gpu.total_bytes) for index in fixed}
+    shares = {i: size for i, size in sizes.items() if absolute_size(slices[i].memory) is None}
+    idle, held, asked = limits.as_if_idle(gpu), sum(sizes.values()), sum(shares.values())
+    if not asked or not idle.free_bytes < held <= gpu.total_bytes:
+        return {}
+    room = limits.whole_gpu_limit(idle, ordinal, 0, settings, findings)[0] - (held - asked)
+    if room <= 0:
+        return {}
+    scaled = {index: size * room // asked for index, size in shares.items()}
+    scaled = {index: size - size % limits.PAGE_BYTES or size for index, size in scaled.items()}
+    message = (
+        f"The percentages come to {format_size(asked)} of GPU {ordinal}, more than is free beside "
+        f"a context. They are scaled to {format_size(sum(scaled.values()))} in all, which leaves "
+        "room for libraries."
+    )
+    fix = "For exact sizes, give smaller percentages or bytes."
+    findings.add("shares-scaled", f"slices[{min(shares)}].memory", message, fix)
+    return scaled
 
 
 def slices_to_config(slices: Sequence[Slice], gpus: HostSpec | None = None) -> ConfigProto:

@@ -120,6 +120,7 @@ _SCHEDULE = Variable(
 )
 _FATAL = {variable.name for variable in (_THREAD_MODE, _THREAD_COUNT, _DEVICE_LIMIT, _SCHEDULE)}
 
+MPS_LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 _NOT_TENSORFLOWS = ("CUDA_DEVICE_ORDER", "CUDA_DEVICE_MAX_CONNECTIONS", "GPUSTREAM_SIMULATE")
 _FAMILIES = (
     "TF_RUN_HANDLER_",
@@ -140,6 +141,26 @@ _FOLKLORE = {
     "TF_GPU_CONTEXT_COUNT": None,
 }
 _MISSPELLING_SIMILARITY = 0.86
+_MAX_NAME_CHARACTERS = 200
+
+# Names that people make up, by what they hope to set, with what does the job. The first fits.
+_WISHES = {
+    "GROWTH": "TF_FORCE_GPU_ALLOW_GROWTH=true",
+    "FRAC|PERCENT": "the config's per_process_gpu_memory_fraction",
+    "MEM|VRAM": "the config's memory_limit_mb",
+    "PRIORITY": "the priority of the config's virtual_devices",
+    "THREAD|PARALLELISM": "TF_NUM_INTRAOP_THREADS and TF_NUM_INTEROP_THREADS",
+    "PLACEMENT": "the config's allow_soft_placement or log_device_placement",
+    "ALLOCATOR": "TF_GPU_ALLOCATOR",
+    "GPU|DEVICE": "CUDA_VISIBLE_DEVICES, or the config's gpu_options",
+}
+# Terraform's variables begin with TF_ too. Without the prefix, only names about GPU memory count.
+_MEANT_FOR_TENSORFLOW = re.compile(
+    r"(?:TF|TENSORFLOW)_(?!VAR_|TOKEN_|CLI_)|.*(?:ALLOW|MEMORY)_GROWTH"
+    r"|(?!TF_)(?:.*_)?(?:GPU|CUDA|XLA)_(?:.*_)?MEM.*(?:FRAC|LIMIT|PERCENT)"
+)
+# These are read, and are about none of the settings here.
+_READ_ELSEWHERE = (*_FAMILIES, "TF_MKL_", "TF_USE_SINGLE_THREAD_MLIR_CONTEXT")
 
 
 def check_gpu_start(env: Mapping[str, str], findings: Findings) -> None:
@@ -156,7 +177,7 @@ def tensorflow_only(env: Mapping[str, str]) -> list[str]:
 
 
 def check_names(env: Mapping[str, str], settings: Iterable[str], findings: Findings) -> None:
-    """Report misspelt names, and malformed values of variables other than the `settings`."""
+    """Report misspelt and made-up names, and malformed values other than the `settings`'."""
     known = {*settings, *_OTHERS, *_FATAL, *_NOT_TENSORFLOWS}
     for name in sorted(env):
         if name in _OTHERS:
@@ -167,6 +188,21 @@ def check_names(env: Mapping[str, str], settings: Iterable[str], findings: Findi
         elif name not in known and (meant := _meant(name, known)):
             message = f"No such variable is read; it looks like {meant}."
             findings.add("variable-misspelt", name, message, f"Rename it to {meant}.")
+        elif name not in known and name != MPS_LIMIT and (instead := _wished_for(name)):
+            message = (
+                "Neither TensorFlow 2.21 nor gpustream reads this, so the plan leaves it out. It "
+                "has an effect only if something else in the process applies it."
+            )
+            findings.add("variable-unknown", name, message, f"Use {instead}.")
+
+
+def _wished_for(name: str) -> str | None:
+    upper = name[:_MAX_NAME_CHARACTERS].strip().upper()
+    if name.startswith(_READ_ELSEWHERE) or not _MEANT_FOR_TENSORFLOW.match(upper):
+        return None
+    if upper.startswith("CUDA_MPS_"):
+        return MPS_LIMIT
+    return next((job for words, job in _WISHES.items() if re.search(words, upper)), None)
 
 
 def _meant(name: str, known: set[str]) -> str | None:

@@ -74,8 +74,9 @@ def _cell(outcome: Outcome) -> str:
 def _print_gpus(plan: Plan) -> None:
     for ordinal, gpu in enumerate(plan.gpus or ()):
         free = f"{'an estimated ' * gpu.free_is_estimate}{format_size(gpu.free_bytes)}"
+        sms = "SMs unknown" if gpu.sm_count_is_estimate else f"{gpu.sm_count} SMs"
         output.print_wrapped(
-            f"GPU {ordinal}: {gpu.name}{' (simulated)' * gpu.simulated}, {gpu.sm_count} SMs, "
+            f"GPU {ordinal}: {gpu.name}{' (simulated)' * gpu.simulated}, {sms}, "
             f"{format_size(gpu.total_bytes)} with {free} free"
         )
 
