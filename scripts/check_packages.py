@@ -1,10 +1,11 @@
-"""Builds an sdist and a manylinux wheel, and runs the main job from each way of installing.
+"""Builds an sdist and manylinux wheels, and runs the main job from each way of installing.
 
-    make test-packages PYTHONS="python3.10 python3.13"
+    make test-packages [PYTHONS="python3.10 python3.14t"]
 
-For each Python: the sdist, the wheel and the checkout's git URL, each with the newest and the
-oldest requirements, from an empty folder and with no CUDA toolkit on any path. The packages end up
-in dist/.
+Each Python, by default each supported one on the path, gets a wheel that is built from the sdist.
+The first also installs the sdist and the checkout's git URL, and tries the oldest requirements,
+which the later Pythons cannot run. All runs from an empty folder, with no CUDA toolkit on any path.
+The packages end up in dist/.
 """
 
 from __future__ import annotations
@@ -29,59 +30,37 @@ MAIN_JOB = (
     f"settings {CONFIG}",
     f"place ranker.pbtxt --config {CONFIG} --gpu h100-80gb",
 )
+SUPPORTED = [f"python3.{minor}" for minor in (10, 11, 12, 13, 14, 15, "14t")]
+PROGRAM = """
+import asyncio, sys, sysconfig, gpustream
+
+async def check_python(python: str, sdist: Path, is_first: bool) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for example in (ROOT / "examples").glob("*.pbtxt"):
+            shutil.copy(example, folder)
+        check(python, "wheel", build_wheel(python, sdist, folder), folder, oldest=is_first)
+        if is_first:
+            check(python, "sdist", sdist, folder, oldest=False)
+            check(python, "git", f"git+{ROOT.as_uri()}", folder, oldest=False)
 
 
-def without_cuda() -> dict[str, str]:
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA", "LD_", "PYTHON"))}
-    folders = env["PATH"].split(os.pathsep)
-    return env | {"PATH": os.pathsep.join(f for f in folders if not Path(f, "nvcc").exists())}
+def pythons_at_hand() -> list[str]:
+    def runs(python: str) -> bool:  # a version manager's shim may not
+        return subprocess.run(["env", python, "-V"], capture_output=True).returncode == 0
 
-
-def run(*command: object, cwd: Path = ROOT) -> None:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, cwd=cwd, env=without_cuda(), capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
-
-
-def oldest_requirements() -> list[str]:
-    line = re.search(r"^dependencies = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
-    assert line
-    return [pin.replace(">=", "==") for pin in re.findall(r'"(.*?)"', line[1])]
-
-
-def check(python: str, what: str, source: object, folder: Path) -> None:
-    venv = folder / f"venv-{what}"
-    run(python, "-m", "venv", venv)
-    install = (venv / "bin/pip", "install")
-    for age, extras in (("newest", [source]), ("oldest", oldest_requirements())):
-        run(*install, *extras, cwd=folder)
-        for arguments in MAIN_JOB:
-            run(venv / "bin/gpustream", *arguments.split(), cwd=folder)
-        print(f"ok: {python}, {what}, {age} requirements", flush=True)
-
-
-def build_wheel(python: str, sdist: Path, folder: Path) -> Path:
-    run(python, "-m", "venv", folder / "builder")
-    run(folder / "builder/bin/pip", "wheel", "--no-deps", "--wheel-dir", folder / "plain", sdist)
-    (plain,) = (folder / "plain").glob("*.whl")
-    run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", folder / "repaired", plain)
-    (wheel,) = (folder / "repaired").glob("*manylinux*.whl")
-    return Path(shutil.copy(wheel, DIST))
+    found = list(filter(runs, SUPPORTED))
+    if missing := [python for python in SUPPORTED if python not in found]:
+        print(f"SKIPPED, as they are not on the path: {', '.join(missing)}")
+    return found or [sys.executable]
 
 
 def main(pythons: list[str]) -> None:
     shutil.rmtree(DIST, ignore_errors=True)
     run(sys.executable, "-m", "build", "--sdist", "--outdir", DIST)
     (sdist,) = DIST.glob("*.tar.gz")
-    for python in pythons or [sys.executable]:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            for example in (ROOT / "examples").glob("*.pbtxt"):
-                shutil.copy(example, folder)
-            check(python, "wheel", build_wheel(python, sdist, folder), folder)
-            check(python, "sdist", sdist, folder)
-            check(python, "git", f"git+{ROOT.as_uri()}", folder)
+    for index, python in enumerate(pythons or pythons_at_hand()):
+        check_python(python, sdist, is_first=index == 0)
     print(*sorted(DIST.iterdir()), sep="\n")
 
 
