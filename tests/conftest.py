@@ -30,7 +30,7 @@ def _no_misuse_of_the_standin():
 @pytest.fixture(autouse=True)
 def _no_settings_from_the_shell(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("TF_") or name == "GPUSTREAM_SIMULATE":
+        if name.startswith("TF_") or name in ("GPUSTREAM_SIMULATE", "GPUSTREAM_TENANT"):
             monkeypatch.delenv(name)
 
 

@@ -6,16 +6,19 @@ import dataclasses
 import importlib
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import typer.main
 
 import gpustream
 from gpustream.cli.main import build_app
+from gpustream.host.survey import survey
 
 ROOT = Path(__file__).parent.parent
 MODULES = [
@@ -23,6 +26,7 @@ MODULES = [
     "gpustream.bench",
     "gpustream.graph",
     "gpustream.interop.torch",
+    "gpustream.ray",
     "gpustream.metrics",
 ]
 # Users are handed these, though they have no need to import them.
@@ -129,8 +133,18 @@ def stats_lines():
         yield from key_paths(runtime[0].memory_stats(), "keys of VirtualDevice.memory_stats()")
 
 
+def tenant_lines():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, GPUSTREAM_LEDGER=folder),
+        mock.patch.dict(sys.modules, pynvml=None),
+        gpustream.Runtime(simulate="t4", tenant="any"),
+    ):
+        yield from key_paths({"format_version": 1, **survey()}, "json of top")
+
+
 def describe():
-    return sorted({*python_lines(), *flag_lines(), *json_lines(), *stats_lines()})
+    return sorted({*python_lines(), *flag_lines(), *json_lines(), *stats_lines(), *tenant_lines()})
 
 
 def test_the_public_api_is_as_recorded():

@@ -11,7 +11,18 @@ import typer
 import gpustream
 from gpustream.cli.output import checked_stdout, exit_code_for, log_to_stderr, print_error
 
-COMMANDS = ("validate", "convert", "gpus", "bench", "settings", "place", "strip")
+COMMANDS = (
+    "validate",
+    "convert",
+    "gpus",
+    "bench",
+    "settings",
+    "place",
+    "strip",
+    "run",
+    "top",
+    "limit",
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from itertools import chain, takewhile
@@ -35,6 +36,10 @@ def command(
             help="Check on several hosts, each described as for --gpu: --each t4 l4,l4 node.json.",
         ),
     ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option("--ray", metavar="ADDRESS", help="Check on every GPU node of a Ray cluster."),
+    ] = None,
     env: options.EnvOption = None,
     live: Annotated[
         bool, typer.Option("--live", help="Open the devices on this machine and test them.")
@@ -54,11 +59,13 @@ def command(
 ) -> None:
     """Show the devices that each config gives, and all that is wrong with it.
 
-    Without --gpu, --each or --simulate it uses this machine's GPUs. If there are none, it runs the
-    checks that need no hardware.
+    Without --gpu, --each, --ray or --simulate it uses this machine's GPUs. If there are none, it
+    runs the checks that need no hardware.
     """
     if each and (gpu or simulate or live):
         raise InputError("--each describes the hosts, and takes no --gpu, --simulate or --live")
+    if ray is not None and (each or gpu or simulate or live):
+        raise InputError("--ray finds the hosts, and takes no --each, --gpu, --simulate or --live")
     if live and gpu:
         raise InputError("--live cannot build on a host that --gpu describes; use --simulate SPEC")
     if live and env:
@@ -66,7 +73,9 @@ def command(
     report = _choose_format(report, as_json)
     policy, counts = Policy(strict, ignore), options.parse_sms(sms)
     hosts: Hosts
-    if each:
+    if ray is not None:
+        hosts = _ask_ray(ray, env)
+    elif each:
         hosts = {spec: options.host_from_options([spec], env) for spec in each}
     else:
         hosts = {"": options.host_from_options(gpu, env, simulate)}
@@ -92,6 +101,14 @@ def command(
     elif report == "text" and is_fleet:
         text.print_fleet(rows)
     raise typer.Exit(max(outcome.exit_code for row in rows for outcome in row))
+
+
+def _ask_ray(address: str, env: Sequence[str] | None) -> Hosts:
+    from gpustream.host.ray_cluster import Cluster
+
+    given = options.host_from_options(["none"], env).env
+    with contextlib.closing(Cluster(address)) as cluster:
+        return cluster.hosts(given)
 
 
 def _choose_format(report: str | None, as_json: bool) -> str:

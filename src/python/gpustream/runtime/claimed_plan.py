@@ -16,6 +16,7 @@ from gpustream.runtime.resources import Card
 
 if TYPE_CHECKING:
     from gpustream._core import Context
+    from gpustream.host.membership import Membership
 
 
 class ClaimedPlan:
@@ -31,11 +32,24 @@ class ClaimedPlan:
         simulate: SimulatedHost | None,
         sms: Mapping[str, int] | None,
         opened_at: str,
+        tenant: str | None = None,
     ) -> None:
-        self._config, self._sms = _read_once(config), sms
+        self.config, self._sms = _read_once(config), sms
         self.machine = Machine(simulate)
         self.contexts: dict[int, Context] = {}
+        #: Its place in the host's ledger, if it has one.
+        self.membership = _membership(tenant)
+        try:
+            self._claim(opened_at)
+        except BaseException:
+            if self.membership:
+                self.membership.leave()
+            raise
+
+    def _claim(self, opened_at: str) -> None:
         gpus = list(self.machine.idle_gpus)
+        if self.membership and self.config is None:
+            self.config = self.membership.default_config(gpus)
         draft = self._plan_for(gpus)
         if not draft.devices and any(f.code == "priority-out-of-range" for f in draft.findings):
             draft = self._plan_for([self._measure(ordinal) for ordinal in range(len(gpus))])
@@ -43,11 +57,15 @@ class ClaimedPlan:
         self.claim = Claim(self.machine.driver, draft, opened_at)
         try:
             self.survivors = self.claim.reclaim()
+            if self.membership:  # before a context is made, for which a full card has no room
+                self.membership.admit(draft)
             used = sorted({device.gpu for device in draft.devices})
             for ordinal in used:
                 gpus[ordinal] = self._measure(ordinal)
             self.contexts = {ordinal: self.contexts[ordinal] for ordinal in used}
             self.plan = self._plan_for(gpus) if used else draft
+            if self.membership:
+                self.membership.admit(self.plan)
         except BaseException:
             self.abandon()
             raise
@@ -66,15 +84,26 @@ class ClaimedPlan:
     def abandon(self) -> None:
         self.contexts.clear()
         self.claim.release()
+        if self.membership:
+            self.membership.leave()
 
     def _measure(self, ordinal: int) -> GpuDescription:
         self.contexts[ordinal] = self.machine.driver.open_gpu(ordinal)
         return self.machine.measure(self.contexts[ordinal])
 
     def _plan_for(self, gpus: Sequence[GpuDescription]) -> Plan:
-        if self._config is None or isinstance(self._config, Sequence):
-            return plan(self._config, gpus, sms=self._sms)
-        return plan_config(self._config, Host(tuple(gpus), os.environ, masked=True), self._sms)
+        if self.config is None or isinstance(self.config, Sequence):
+            return plan(self.config, gpus, sms=self._sms)
+        return plan_config(self.config, Host(tuple(gpus), os.environ, masked=True), self._sms)
+
+
+def _membership(tenant: str | None) -> Membership | None:
+    """Under `gpustream run` or Ray every Runtime counts against the process's cap."""
+    if tenant is None and not os.environ.get("GPUSTREAM_TENANT"):
+        return None
+    from gpustream.host.membership import Membership
+
+    return Membership(tenant)
 
 
 def _read_once(config: Any) -> Any:

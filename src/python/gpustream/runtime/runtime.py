@@ -35,7 +35,8 @@ class Runtime:
 
     With no config there is one growing device a GPU. `simulate` describes a host, as `plan` takes
     it, to use in place of the real driver; so does GPUSTREAM_SIMULATE. `sms` gives devices, by name
-    or label, SMs of their own. A GPU belongs to one open Runtime at a time.
+    or label, SMs of their own. A GPU belongs to one open Runtime at a time. With `tenant`, a
+    name, it joins this host's ledger, and opens only if its limits fit beside other processes'.
     """
 
     def __init__(
@@ -44,11 +45,10 @@ class Runtime:
         *,
         simulate: SimulatedHost | None = None,
         sms: Mapping[str, int] | None = None,
+        tenant: str | None = None,
     ) -> None:
-        self._start(
-            ClaimedPlan(config, simulate, sms, calling_line() or "an unknown line"),
-            log_findings=True,
-        )
+        opened_at = calling_line() or "an unknown line"
+        self._start(ClaimedPlan(config, simulate, sms, opened_at, tenant), log_findings=True)
 
     def __enter__(self) -> Runtime:
         return self
@@ -118,8 +118,9 @@ class Runtime:
                     in_use_bytes=device.memory_stats()["in_use_bytes"],
                     limit_bytes=device.memory_limit_bytes,
                 )
+        membership = self._claimed.membership
         with self._resizing:
-            set_limits(sizes)
+            (membership.set_limits if membership else set_limits)(sizes)
 
     def memory_stats(self) -> dict[int, dict[str, int]]:
         """Each GPU's `total_bytes`, by CUDA ordinal, and its three parts.
@@ -163,6 +164,8 @@ class Runtime:
             if log_findings:
                 _log_findings(self.plan)
             self._open_devices()
+            if claimed.membership:
+                claimed.membership.join(self._devices, claimed.config)
         except BaseException as error:
             # Or the traceback would keep the contexts and their memory for as long as it lives.
             traceback.clear_frames(error.__traceback__)

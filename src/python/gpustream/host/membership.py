@@ -1,0 +1,133 @@
+"""A Runtime as a tenant: one of its own, or a part of the one that its process is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from gpustream._util.sizes import MIB, parse_size
+from gpustream._util.wording import counted
+from gpustream.errors import ClosedError, ConfigError
+from gpustream.host.arming import VARIABLE
+from gpustream.host.budget import Part, the_budget
+from gpustream.host.cards import Gpu
+from gpustream.host.tenant import RANKS, Tenant
+from gpustream.host.terms import check_name
+from gpustream.planning import GpuDescription, Plan, Slice, plan
+from gpustream.runtime.device import VirtualDevice, resources_of, set_limits
+
+_PAGE_BYTES = 2 * MIB
+
+
+class Membership(Part):
+    """It keeps no device alive, so a Runtime that is dropped leaves as one that is closed does."""
+
+    resizable = True
+
+    def __init__(self, name: str | None) -> None:
+        super().__init__("a Runtime")
+        if name is not None:
+            check_name(name)
+        self._budget = the_budget() if os.environ.get(VARIABLE) else None
+        self._tenant = self._budget.tenant if self._budget else Tenant(name or "", "normal", self)
+        self._pid = os.getpid()
+        self._gpus: dict[int, Gpu] = {}
+        self._devices: list[weakref.ref[VirtualDevice]] = []
+        self._resizing = threading.RLock()
+        self._has_left = False
+
+    def default_config(self, gpus: Sequence[GpuDescription]) -> list[Slice] | None:
+        """As with no config, a growing device a GPU, but no larger than there is room for."""
+        slices = []
+        for device in plan(None, gpus).devices:
+            gpu = Gpu.described(device.gpu, gpus[device.gpu])
+            if self._budget is not None:
+                room_bytes = self._budget.room(gpu)
+            else:
+                room_bytes = gpu.room_beside(self._tenant.others())
+            limit_bytes = max(min(device.memory_limit_bytes or 0, room_bytes), _PAGE_BYTES)
+            slices.append(Slice(limit_bytes, gpu=device.gpu, grow=True))
+        return slices or None
+
+    def admit(self, wanted: Plan) -> None:
+        """Claim the plan's limits, or raise OutOfMemoryError. A plan's own errors come first."""
+        if not wanted.ok or wanted.gpus is None:
+            return
+        self._gpus = {d.gpu: Gpu.described(d.gpu, wanted.gpus[d.gpu]) for d in wanted.devices}
+        with self._claiming((d.gpu, d.memory_limit_bytes or 0) for d in wanted.devices):
+            pass
+
+    def join(self, devices: Sequence[VirtualDevice], config: object) -> None:
+        """Begin to report the open devices' memory, and to pace with other tenants."""
+        self._devices = [weakref.ref(device) for device in devices]
+        slices = config if isinstance(config, Sequence) else getattr(config, "slices", None)
+        low = [piece.priority == "low" for piece in slices] if slices else [False] * len(devices)
+        ranks = [self._rank(*pair) for pair in zip(devices, low, strict=True)]
+        for device, rank in zip(devices, ranks, strict=True):
+            self._tenant.board(self._gpus[device.gpu]).add(resources_of(device).pacer, rank)
+        if self._budget is None and ranks:
+            first = min(ranks) - RANKS["normal"]
+            self._tenant.priority = "high" if first < 0 else "low" if first > 0 else "normal"
+            self._tenant.claim({})
+        if devices:
+            weakref.finalize(resources_of(devices[0]).card.claim, self.leave).atexit = False
+
+    def set_limits(self, sizes: Mapping[VirtualDevice, int]) -> None:
+        with self._resizing:
+            limits = ((d.gpu, sizes.get(d, d.memory_limit_bytes)) for d in self._open_devices())
+            with self._claiming(limits):
+                set_limits(sizes)
+
+    def resize(self, size: str) -> None:
+        if not (devices := self._open_devices()):
+            raise ConfigError("its Runtime is not open")
+        if len({device.gpu for device in devices}) < len(devices):
+            raise ConfigError(
+                f"it has {counted(len(devices), 'virtual device')}, and only the program can say "
+                "how to divide a limit between them, with set_memory_limits()"
+            )
+        self.set_limits({d: parse_size(size, self._gpus[d.gpu].total_bytes) for d in devices})
+
+    def measure(self) -> dict[Gpu, tuple[int, int]]:
+        return {gpu: self.usage(gpu, 0) for gpu in self._gpus.values()}
+
+    def leave(self) -> None:
+        self._has_left = True
+        if self._budget is None:
+            self._tenant.leave()
+        elif os.getpid() == self._pid:
+            for gpu in self._gpus.values():
+                self._budget.try_shrink(self, gpu)
+
+    def _open_devices(self) -> list[VirtualDevice]:
+        return [device for each in self._devices if (device := each()) is not None]
+
+    def usage(self, gpu: Gpu, assigned_bytes: int) -> tuple[int, int]:
+        with contextlib.suppress(ClosedError):
+            stats = [d.memory_stats() for d in self._open_devices() if d.gpu == gpu.ordinal]
+            return sum(s["in_use_bytes"] for s in stats), sum(s["reserved_bytes"] for s in stats)
+        return 0, 0
+
+    def shrink(self, gpu: Gpu, assigned_bytes: int) -> int:
+        return 0 if self._has_left else assigned_bytes
+
+    @contextlib.contextmanager
+    def _claiming(self, limits: Iterable[tuple[int, int]]) -> Iterator[None]:
+        sums: Counter[Gpu] = Counter()
+        for ordinal, nbytes in limits:
+            sums[self._gpus[ordinal]] += nbytes
+        with self._budget.assigning(self, sums) if self._budget else self._tenant.changing(sums):
+            yield
+
+    def _rank(self, device: VirtualDevice, is_low: bool) -> int:
+        if self._budget is not None and self._budget.terms.priority != "normal":
+            return RANKS[self._budget.terms.priority]
+        if is_low:
+            return RANKS["low"]
+        if 0 > device.priority == resources_of(device).card.description.priority_range[0]:
+            return RANKS["high"]
+        return max(RANKS["high"], RANKS["normal"] + min(device.priority, 0))

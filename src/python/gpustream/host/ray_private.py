@@ -1,0 +1,57 @@
+"""All that the package assumes of Ray's private side. Each piece fails loudly if it has gone."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from gpustream.errors import InputError
+
+#: Drivers and nodes may have different releases, so this name stays.
+OUR_SETUP_HOOK = "gpustream.host.ray_worker.set_up"
+
+
+def import_ray(module: str = "ray") -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != "ray":
+            raise
+        raise InputError("this needs Ray: pip install 'gpustream[ray]'") from None
+
+
+def setup_hook_variable() -> str:
+    return str(import_ray("ray._private.ray_constants").WORKER_PROCESS_SETUP_HOOK_ENV_VAR)
+
+
+def around_each_task(begin: Callable[[], None], end: Callable[[], None]) -> None:
+    """Ray sets CUDA_VISIBLE_DEVICES before each task and actor, and resets it after a task."""
+    utils = import_ray("ray._private.utils")
+    for name, step in [
+        ("set_visible_accelerator_ids", begin),
+        ("reset_visible_accelerator_env_vars", end),
+    ]:
+        setattr(utils, name, _followed_by(getattr(utils, name), step))
+
+
+def run_the_jobs_own_hook() -> None:
+    """An actor's variable hides its job's, and there is only one."""
+    job = import_ray("ray._private.worker").global_worker.core_worker.get_job_config()
+    variables = json.loads(job.runtime_env_info.serialized_runtime_env or "{}").get("env_vars", {})
+    if (hook := variables.get(setup_hook_variable(), OUR_SETUP_HOOK)) != OUR_SETUP_HOOK:
+        hooks = import_ray("ray._private.runtime_env.setup_hook")
+        if error := hooks.load_and_execute_setup_hook(hook):
+            raise RuntimeError(error)
+
+
+def _followed_by(function: Callable[..., Any], step: Callable[[], None]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        step()
+        return result
+
+    return both

@@ -1,0 +1,107 @@
+"""Other processes for tests of tenants: each runs the lines of Python that it is sent."""
+
+import ast
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+from gpustream.host.survey import survey
+
+SERVER = """
+import ast, sys
+names = {}
+for line in sys.stdin:
+    *steps, last = ast.parse(ast.literal_eval(line)).body
+    if not isinstance(last, ast.Expr):
+        steps, last = [*steps, last], ast.parse("None").body[0]
+    try:
+        exec(compile(ast.Module(steps, []), "<sent>", "exec"), names)
+        reply = True, eval(compile(ast.Expression(last.value), "<sent>", "eval"), names)
+    except Exception as error:
+        reply = False, f"{type(error).__name__}: {error}"
+    print(repr(reply), flush=True)
+"""
+
+
+class Failed(Exception):
+    """What was sent raised. The text is the error's class and message."""
+
+
+class Process:
+    def __init__(self, before, env):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.popen = subprocess.Popen(
+            [*before, sys.executable, "-c", SERVER], env=env, text=True, **pipes
+        )
+        self.pid = self.popen.pid
+
+    def __call__(self, code):
+        """The value of the last line, which must be a literal."""
+        self.send(code)
+        return self.receive()
+
+    def send(self, code):
+        print(repr(textwrap.dedent(code)), file=self.popen.stdin, flush=True)
+
+    def receive(self):
+        went_well, value = ast.literal_eval(self.popen.stdout.readline())
+        if not went_well:
+            raise Failed(value)
+        return value
+
+    def stop(self):
+        self.popen.send_signal(signal.SIGSTOP)
+        os.waitpid(self.pid, os.WUNTRACED)
+
+    def resume(self):
+        self.popen.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def finish(self):
+        """Lets it exit by itself, and returns the code."""
+        self.popen.stdin.close()
+        return self.popen.wait(120)
+
+
+class Tenants(contextlib.ExitStack):
+    def python(self, *before, env=None):
+        process = Process(before, env)
+        self.enter_context(process.popen)
+        self.callback(process.kill)
+        return process
+
+    def run(self, *options, env=None):
+        """Under `gpustream run OPTIONS`."""
+        return self.python(sys.executable, "-m", "gpustream", "run", *options, "--", env=env)
+
+    def runtime(self, name, memory="1GiB", priority=0, grow=True):
+        """With `runtime` and its one `device` open on a simulated H100."""
+        process = self.python()
+        process(f"""
+            from gpustream import Runtime, Slice
+            piece = Slice({memory!r}, priority={priority!r}, grow={grow})
+            runtime = Runtime([piece], simulate="h100-80gb", tenant={name!r})
+            device = runtime[0]
+        """)
+        return process
+
+
+def listed(key="limit_bytes"):
+    """Each tenant's name, with one of its figures."""
+    return {tenant["name"]: tenant[key] for tenant in survey()["tenants"]}
+
+
+def eventually(condition, timeout_s=60):
+    """The first true result. The time allows for a busy machine."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
