@@ -54,6 +54,15 @@ def test_each_config_gets_a_result_on_each_host(cli, words):
     ]
 
 
+def test_a_file_that_could_be_a_host_or_a_config_is_not_guessed_at(cli, tmp_path):
+    listing = "# GPU 0: NVIDIA L4 (UUID: GPU-1)\n"
+    (tmp_path / "both.pbtxt").write_text(listing + BIG)
+    (tmp_path / "node.txt").write_text(listing[2:])
+    assert cli("validate", "--each", "l4", "node.txt", "big.pbtxt").code == 0
+    outcome = cli("validate", "--each", "t4", "both.pbtxt", "grow.pbtxt")
+    assert (outcome.code, "put -- before" in outcome.stderr) == (2, True)
+
+
 def test_a_host_may_have_several_cards_and_all_get_the_variables(cli):
     words = "grow.pbtxt --each t4,l4 l4,l4,t4 --env CUDA_VISIBLE_DEVICES=1 --json"
     found = results(cli("validate", *words.split()))

@@ -15,6 +15,7 @@ from gpustream._util.wording import quote
 from gpustream.cli import options, output, verdicts
 from gpustream.cli.reports import github, text
 from gpustream.cli.reports.outcome import Outcome
+from gpustream.config import read_configs
 from gpustream.errors import Error, InputError
 from gpustream.planning.fleet import Hosts, Result, check_file
 from gpustream.planning.gpus import describe_host
@@ -186,4 +187,8 @@ def _is_host(word: str) -> bool:
         describe_host(word)
     except InputError:
         return False
-    return True
+    try:
+        read_configs(word)
+    except InputError:
+        return True
+    raise InputError(f"{quote(word)} reads as a host and as a config; put -- before the configs")

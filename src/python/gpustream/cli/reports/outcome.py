@@ -47,7 +47,8 @@ class Outcome:
         if self.has("host-unavailable"):
             return "FAILED (not checked)"
         parts = [verdicts.tally(plan.findings)]
-        if plan.tensorflow_accepts is not None:
+        is_slices = self.result.read is not None and self.result.read.slices is not None
+        if plan.tensorflow_accepts is not None and not is_slices:
             parts.append(f"TensorFlow {'accepts' if plan.tensorflow_accepts else 'refuses'} it")
         if self.has("gpus-unchecked") and not self.exit_code:
             parts.append("not every GPU was checked")

@@ -6,7 +6,7 @@ import logging
 import re
 
 from gpustream.errors import InputError
-from gpustream.planning.gpus.description import GpuDescription
+from gpustream.planning.gpus.description import MAX_GPUS, GpuDescription
 from gpustream.planning.gpus.listings import nvidia_smi, query, tensorflow_log
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -30,6 +30,8 @@ def read_listing(text: str, source: str) -> list[GpuDescription] | None:
         listed = next(filter(None, (read(text) for read in _READERS)), None)
         if listed is None:
             return None
+        if len(listed) > MAX_GPUS:
+            raise InputError(f"lists {len(listed):,} GPUs, and a host has at most {MAX_GPUS}")
         gpus = [each.describe() for each in listed]
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
