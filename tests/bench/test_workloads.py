@@ -9,7 +9,7 @@ import pytest
 
 import gpustream
 from gpustream import bench
-from gpustream.interop import scope
+from gpustream.interop.blocks import this_thread
 from gpustream.runtime.device import resources_of
 from support import contents
 
@@ -37,7 +37,7 @@ def test_set_up_runs_once_an_arm_inside_use_on_the_arms_streams_and_the_devices_
     seen = {"serve": [], "batch": []}
 
     def workload(device):
-        assert scope._thread.blocks[-1].stream is device.stream
+        assert this_thread.blocks[-1].stream is device.stream
         assert device.stream.priority == device.create_stream().priority == device.priority
         assert resources_of(device).lender.owns(device.stream)  # which is how PyTorch is charged
         with pytest.raises(gpustream.OutOfMemoryError):
@@ -49,7 +49,7 @@ def test_set_up_runs_once_an_arm_inside_use_on_the_arms_streams_and_the_devices_
 
         def step():
             assert threading.current_thread() is thread
-            assert scope._thread.blocks[-1].stream is device.stream
+            assert this_thread.blocks[-1].stream is device.stream
             buffer.fill(1)
 
         return step

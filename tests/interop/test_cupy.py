@@ -1,12 +1,16 @@
 """Real CuPy arrays on the simulator. CuPy cannot enter a stream there, but it can allocate."""
 
 import gc
+import itertools
+import types
 
 import pytest
 
-from gpustream import ClosedError, ConfigError
+from gpustream import ClosedError
 from gpustream.interop import cupy as adapter
+from gpustream.interop import garbage
 from gpustream.interop.streams import with_protocol
+from gpustream.runtime.device import resources_of
 from support import MIB, leaks, run_python
 
 
@@ -44,8 +48,11 @@ def test_an_empty_array_takes_nothing(lending, empty):
 
 def test_going_over_raises_cupys_error_with_our_message(cupy, lending, empty):
     kept = empty(lending["serve"], 40 * MIB)
-    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match=r"\(serve\) cannot allocate 40"):
+    error = cupy.cuda.memory.OutOfMemoryError
+    with pytest.raises(error, match=r"\(serve\) cannot allocate 40") as raised:
         empty(lending["serve"], 40 * MIB)
+    assert (raised.value.requested_bytes, raised.value.limit_bytes) == (40 * MIB, 64 * MIB)
+    assert resources_of(lending["serve"]).memory.peek_stats()["refusals"] == 1
     del kept
     assert empty(lending["serve"], 64 * MIB).nbytes == 64 * MIB
 
@@ -62,12 +69,81 @@ def test_garbage_is_collected_before_giving_up(lending, empty):
         gc.enable()
 
 
-def test_a_capturing_stream_is_refused_even_with_a_block_at_hand(lending, other, empty):
+@pytest.fixture
+def collections(lending):
+    """The generations that gpustream has collected. The interpreter collects nothing meanwhile."""
+    generations = []
+
+    def note(phase, collection):
+        if phase == "start":
+            generations.append(collection["generation"])
+
+    garbage.watch()
+    gc.disable()
+    gc.callbacks.append(note)
+    yield generations
+    gc.callbacks.remove(note)
+    gc.enable()
+
+
+def age(collections):
+    gc.collect(1)
+    collections.clear()
+
+
+def refuse(empty, device, mib):
+    with pytest.raises(MemoryError):
+        empty(device, mib * MIB)
+
+
+def test_an_old_cycle_is_collected_each_time_that_it_helps(lending, empty, collections):
+    for _ in range(3):
+        cycle = [empty(lending["serve"], 40 * MIB)]
+        cycle.append(cycle)
+        age(collections)
+        del cycle
+        assert empty(lending["serve"], 50 * MIB).nbytes == 50 * MIB
+        assert collections == [1, 2]
+
+
+def test_no_collection_is_tried_for_more_than_the_cap(lending, empty, collections):
+    refuse(empty, lending["serve"], 65)
+    assert collections == []
+
+
+def test_no_full_collection_is_tried_when_old_arrays_are_too_few(lending, empty, collections):
+    kept = [empty(lending["serve"], 10 * MIB), lending["serve"].allocate(20 * MIB)]
+    age(collections)
+    kept.append(empty(lending["serve"], 20 * MIB))
+    refuse(empty, lending["serve"], 30)
+    assert collections == [1]
+
+
+@pytest.mark.parametrize(("churn", "most"), [(False, 1), (True, 2)])
+def test_full_collections_in_vain_stop_for_a_while(
+    lending, empty, collections, monkeypatch, churn, most
+):
+    now = itertools.count()
+    monkeypatch.setattr(garbage, "time", types.SimpleNamespace(monotonic=lambda: next(now)))
+    kept = empty(lending["serve"], 40 * MIB)
+    for _ in range(20):
+        if churn:
+            del kept
+            kept = empty(lending["serve"], 40 * MIB)
+            gc.collect(1)
+        refuse(empty, lending["serve"], 40)
+    assert collections.count(2) == most
+    now = itertools.count(1000)
+    refuse(empty, lending["serve"], 40)
+    assert collections.count(2) == most + 1
+
+
+def test_memory_for_a_graph_whose_end_nobody_sees_is_never_reused(lending, other, empty):
     serve = lending["serve"]
-    empty(serve, MIB)
-    with other.capturing(serve.stream), pytest.raises(ConfigError, match="capturing a CUDA graph"):
-        empty(serve, MIB)
-    assert in_use(lending) == [0, 0]
+    with other.capturing(serve.stream):
+        address = empty(serve, MIB).data.ptr
+    assert empty(serve, MIB).data.ptr != address
+    assert in_use(lending) == [MIB, 0]
 
 
 @pytest.mark.parametrize("recorded", [False, True])

@@ -1,9 +1,7 @@
 """What is particular to CuPy."""
 
 import numpy as np
-import pytest
 
-from gpustream import ConfigError
 from support import MIB, briefly_busy
 
 NUMBERS = np.arange(MIB // 4, dtype=np.float32)
@@ -40,23 +38,6 @@ def test_an_array_may_outlive_a_stream_of_cupys_own(cupy, gpu, charged):
     assert charged() == [1, 0]
     del x
     assert charged() == [0, 0]
-
-
-def test_a_capture_refuses_to_allocate_and_goes_on(cupy, gpu):
-    with gpu["serve"].use("cupy"):
-        x = cupy.asarray(NUMBERS)
-        x += 1
-        stream = cupy.cuda.get_current_stream()
-        stream.begin_capture()
-        try:
-            with pytest.raises(ConfigError, match="capturing a CUDA graph"):
-                cupy.empty(8)
-            x += 1
-        finally:
-            graph = stream.end_capture()
-        graph.launch(stream)
-        graph.launch(stream)
-        np.testing.assert_allclose(x.get(), NUMBERS + 3, rtol=0)
 
 
 def test_the_array_interface_makes_it_wait_for_a_buffers_work(cupy, gpu):

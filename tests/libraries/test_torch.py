@@ -9,11 +9,8 @@ import gpustream
 import standin
 from gpustream.interop.torch import install, uncapped_memory_stats
 from libraries.processes import in_own_process
+from libraries.tensors import take
 from support import MIB
-
-
-def take(torch, mib):
-    return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
 
 
 def test_training_matches_the_cpu_and_stays_on_the_device(torch, gpu, route):

@@ -1,58 +1,152 @@
 #include "bindings/objects.hpp"
-#include "interop/loans.hpp"
 #include "interop/routes.hpp"
-#include "interop/torch_callbacks.hpp"
+#include "interop/torch_pools.hpp"
 
 namespace gpustream::bindings {
 namespace {
 
 using namespace py::literals;
 
-// A virtual device's memory, as libraries' allocator hooks see it.
+// A virtual device's memory, as libraries' allocator hooks see it. It never changes.
 struct Lender {
   py::object memory;
   py::object allocate;
   // It shares ownership of `memory`, by which a later Runtime finds what PyTorch still holds.
-  std::shared_ptr<Allocator> allocator;
+  std::shared_ptr<Tenant> tenant;
 
   ~Lender() {
-    allocator.reset();
+    if (Py_IsInitialized() == 0) return;
+    {
+      const BrieflyWithoutGil released;
+      CleanUp([&] { TorchPools::Get().Retire(tenant->NotedStreams()); });
+      tenant.reset();
+    }
     RunDeferred();
   }
-  Context& gpu() const noexcept { return MemoryBox::Of(memory).gpu(); }
 };
 
 using LenderBox = Box<Lender>;
 
+// A block for a graph that is being captured, by a library that has no pools for that.
+struct GraphBlock {
+  std::shared_ptr<Allocator> allocator;
+  Context* gpu;
+  Allocation allocation;
+
+  ~GraphBlock() {
+    if (Py_IsInitialized() == 0) return;  // a free records on streams that may be gone by now
+    {
+      const BrieflyWithoutGil released;
+      Loans::Get().Take(gpu->driver(), allocation.address);
+      allocator->Free(allocation.block);
+      allocator.reset();
+    }
+    RunDeferred();
+  }
+};
+
+using GraphBlockBox = Box<GraphBlock>;
+
+const std::shared_ptr<Tenant>& TenantOf(py::handle lender) { return LenderBox::Of(lender).tenant; }
+
 py::object OpenLender(const py::object& memory, const py::object& streams) {
-  Allocator* kept = ToMemory(memory).allocator.get();
-  std::shared_ptr<Allocator> allocator(KeepAlive(memory), kept);
-  Routes::Get().Add(ToStreamSet(streams), allocator);
-  return LenderBox::Make(memory, memory.attr("allocate"), std::move(allocator));
+  const Memory& opened = ToMemory(memory);
+  auto tenant = std::make_shared<Tenant>(
+      std::shared_ptr<Allocator>(KeepAlive(memory), opened.allocator.get()), opened.stream);
+  Routes::Get().Add(ToStreamSet(streams), tenant);
+  // Each Runtime may warn once.
+  TorchUsage::Get().With(tenant->gpu().driver(), tenant->gpu().ordinal(),
+                         [](GpuUsage& usage) { usage.warned = false; });
+  return LenderBox::Make(memory, memory.attr("allocate"), std::move(tenant));
 }
 
 py::bool_ Owns(py::handle self, py::handle stream) {
-  return Routes::Get().PayerOf(*ToOwnStream(stream)) == LenderBox::Of(self).allocator;
+  return Routes::Get().PayerOf(*ToOwnStream(stream)) == TenantOf(self);
+}
+
+py::object IsOwnedBy(py::handle self, py::handle stream_object) {
+  const std::shared_ptr<GpuStream> stream = ToStream(stream_object, TenantOf(self)->gpu());
+  if (stream->is_borrowed()) return py::none();
+  return py::bool_(Routes::Get().PayerOf(*stream) == TenantOf(self));
+}
+
+py::bool_ IsCapturing(py::handle self, py::handle stream) {
+  return ToStream(stream, TenantOf(self)->gpu())->IsCapturing();
 }
 
 py::object Lend(py::handle self, py::handle nbytes, py::handle stream) {
   const Lender& lender = LenderBox::Of(self);
-  RefuseCapture(*ToStream(stream, lender.gpu()));
+  if (IsCapturing(self, stream)) return py::none();
   py::object buffer = lender.allocate(nbytes, stream);
   BufferPin(buffer).Lend();
   return buffer;
 }
 
+py::object LendToGraph(py::handle self, py::handle size) {
+  Tenant& tenant = *TenantOf(self);
+  const auto nbytes = size.cast<std::size_t>();
+  Allocation allocation;
+  {
+    const WithoutGil released;
+    allocation = tenant.allocator->AllocateForGraph(nbytes, tenant.stream);
+  }
+  py::object block = GraphBlockBox::Make(tenant.allocator, &tenant.gpu(), allocation);
+  if (nbytes > 0) {
+    Loans::Get().Add(allocation.address,
+                     {tenant.allocator, allocation.block, nbytes, &tenant.gpu()});
+  }
+  return block;
+}
+
+py::int_ GraphBlockAddress(py::handle self) { return GraphBlockBox::Of(self).allocation.address; }
+
+void RecordGraphBlock(py::handle self, py::handle stream_object) {
+  const GraphBlock& held = GraphBlockBox::Of(self);
+  const std::shared_ptr<GpuStream> stream = ToStream(stream_object, *held.gpu);
+  const BrieflyWithoutGil released;
+  held.allocator->RecordStream(held.allocation.block, stream);
+}
+
+void PrepareForCapture(py::handle self) {
+  const BrieflyWithoutGil released;
+  TenantOf(self)->allocator->PrepareForCapture();
+}
+
 py::bool_ RecordUse(py::handle self, py::handle address, py::handle stream_object) {
-  Context& gpu = LenderBox::Of(self).gpu();
+  Context& gpu = TenantOf(self)->gpu();
   const std::shared_ptr<GpuStream> stream = ToStream(stream_object, gpu);
   const auto loan = Loans::Get().FindArray(gpu.driver(), address.cast<CUdeviceptr>());
-  if (loan) {
-    const BrieflyWithoutGil released;  // another thread may be moving pages
+  if (!loan) return false;
+  {
+    const BrieflyWithoutGil released;
     loan->allocator->RecordStream(loan->block, stream);
   }
-  return loan.has_value();
+  return true;
 }
+
+py::int_ SumLoans(py::handle self, py::handle begin, py::handle end) {
+  return Loans::Get().SumBytes(*TenantOf(self)->allocator, begin.cast<std::uint64_t>(),
+                               end.cast<std::uint64_t>());
+}
+
+void NoteEscape(py::handle self, py::handle nbytes) {
+  const Context& gpu = TenantOf(self)->gpu();
+  TorchUsage::Get().NoteEscape(gpu.driver(), gpu.ordinal(), nbytes.cast<std::size_t>());
+  RunDeferred();
+}
+
+void EnterTorch(py::handle self, py::handle stream) {
+  Routes::Enter({TenantOf(self), ToOwnStream(stream)});
+}
+
+void LeaveTorch(py::handle /*self*/) {
+  Routes::Leave();
+  RunDeferred();  // the warning about escapes, if the main thread has not got to it
+}
+
+void BeginTorchDefault(py::handle self) { Routes::Get().BeginDefault(TenantOf(self)); }
+
+void EndTorchDefault(py::handle self) { Routes::Get().EndDefault(TenantOf(self)); }
 
 void Join(py::handle outer_object, py::handle inner_object) {
   const std::shared_ptr<GpuStream> inner = ToOwnStream(inner_object);
@@ -61,32 +155,43 @@ void Join(py::handle outer_object, py::handle inner_object) {
   outer->Wait(*inner);
 }
 
-py::dict UncappedStats(int gpu) {
-  const MemoryStats stats = Routes::Get().UncappedStats(TorchDriver(), gpu);
-  return py::dict("in_use_bytes"_a = stats.in_use_bytes, "reserved_bytes"_a = stats.reserved_bytes,
-                  "peak_in_use_bytes"_a = stats.peak_in_use_bytes,
-                  "peak_reserved_bytes"_a = stats.peak_reserved_bytes,
-                  "allocations"_a = stats.allocations);
-}
-
 }  // namespace
 
 void BindInterop(py::module_& module) {
   BindPin(module);
+  BindTorch(module);
+  AddType<GraphBlock>(
+      module, {.name = "gpustream._core.GraphBlock",
+               .doc = "Memory for a graph, which goes back when this is collected.",
+               .methods = {Method<RecordGraphBlock>("record_stream($self, stream)\n--\n\n")},
+               .properties = {Property<GraphBlockAddress>("ptr", "Its address.")}});
   AddType<Lender>(
       module,
       {.name = "gpustream._core.Lender",
        .doc = "A virtual device's memory, as libraries' allocator hooks see it.",
-       .methods = {Method<Owns>("owns($self, stream)\n--\n\n"),
-                   Method<Lend>("lend($self, nbytes, stream)\n--\n\n"
-                                "A Buffer for a library's array."),
-                   Method<RecordUse>("record_use($self, address, stream)\n--\n\n"
-                                     "False unless `address` is in an array that any device "
-                                     "lent.")}});
+       .methods = {
+           Method<Owns>("owns($self, stream)\n--\n\n"),
+           Method<IsOwnedBy>("made($self, stream)\n--\n\n"
+                             "Whether this device made any library's stream. None if no device "
+                             "did."),
+           Method<IsCapturing>("is_capturing($self, stream)\n--\n\n"),
+           Method<Lend>("lend($self, nbytes, stream)\n--\n\n"
+                        "A Buffer for a library's array, or None if the stream is capturing."),
+           Method<PrepareForCapture>("prepare_for_capture($self)\n--\n\n"),
+           Method<LendToGraph>("lend_to_graph($self, nbytes)\n--\n\n"),
+           Method<RecordUse>("record_use($self, address, stream)\n--\n\n"
+                             "False unless `address` is in an array that any device lent."),
+           Method<SumLoans>("sum_loans($self, begin, end)\n--\n\n"
+                            "The bytes of live arrays made between two values of count_loans()."),
+           Method<NoteEscape>("note_escape($self, nbytes)\n--\n\n"
+                              "A library has allocated this much uncapped during a block."),
+           Method<EnterTorch>("enter_torch($self, stream)\n--\n\n"),
+           Method<LeaveTorch>("leave_torch($self)\n--\n\n"),
+           Method<BeginTorchDefault>("begin_torch_default($self)\n--\n\n"),
+           Method<EndTorchDefault>("end_torch_default($self)\n--\n\n")}});
   module.def("open_lender", OpenLender, "memory"_a, "streams"_a);
+  module.def("count_loans", [] { return Loans::Get().count(); });
   module.def("join_streams", Join, "outer"_a, "inner"_a);
-  module.def("set_torch_driver", SetTorchDriver, "driver"_a);
-  module.def("torch_uncapped_stats", UncappedStats, "gpu"_a);
 }
 
 }  // namespace gpustream::bindings

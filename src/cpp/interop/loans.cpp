@@ -11,6 +11,7 @@ void Loans::Add(CUdeviceptr address, Loan loan) {
   loan.allocator->MarkLent(loan.block);
   const std::pair key(&loan.gpu->driver(), address);
   const std::lock_guard lock(mutex_);
+  loan.number = count_++;
   loans_.emplace(key, std::move(loan));
 }
 
@@ -28,18 +29,37 @@ std::optional<Loan> Loans::FindArray(const Driver& driver, CUdeviceptr address) 
   const auto after = loans_.upper_bound({&driver, address});
   if (after == loans_.begin()) return std::nullopt;
   const auto& [start, loan] = *std::prev(after);
-  if (start.first != &driver || address - start.second >= loan.nbytes || loan.is_segment) {
-    return std::nullopt;
-  }
+  if (start.first != &driver || address - start.second >= loan.nbytes) return std::nullopt;
   return loan;
+}
+
+std::vector<std::pair<CUdeviceptr, Loan>> Loans::ListTensors() {
+  RefuseInForkedChild();
+  std::vector<std::pair<CUdeviceptr, Loan>> tensors;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [start, loan] : loans_) {
+    if (loan.account) tensors.emplace_back(start.second, loan);
+  }
+  return tensors;
+}
+
+std::size_t Loans::SumBytes(const Allocator& allocator, std::uint64_t begin, std::uint64_t end) {
+  std::size_t nbytes = 0;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [start, loan] : loans_) {
+    if (loan.allocator.get() == &allocator && loan.number >= begin && loan.number < end) {
+      nbytes += loan.nbytes;
+    }
+  }
+  return nbytes;
 }
 
 void RefuseCapture(const GpuStream& stream) {
   if (!stream.IsCapturing()) return;
   throw ConfigError(
-      "gpustream cannot allocate on a stream that is capturing a CUDA graph: the graph would keep "
-      "the address after the array is freed. Allocate before the capture and write into those "
-      "arrays (out=), or capture under the library's own allocator.");
+      "gpustream cannot allocate on a stream that is capturing a CUDA graph whose end it will not "
+      "see: the graph would keep the address after the memory is freed. Capture with "
+      "torch.cuda.graph, or allocate before the capture and write into those arrays (out=).");
 }
 
 }  // namespace gpustream

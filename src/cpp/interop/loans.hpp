@@ -1,13 +1,17 @@
 // The blocks that libraries have. They name a block by an address and nothing else.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <utility>
+#include <vector>
 
+#include "interop/torch_usage.hpp"
 #include "memory/allocator.hpp"
 
 namespace gpustream {
@@ -17,8 +21,13 @@ struct Loan {
   Block* block = nullptr;
   std::size_t nbytes = 0;
   Context* gpu = nullptr;  // the primary context, which the allocator keeps alive
-  // The library carves it into arrays of its own, and reuses those by its own rules.
-  bool is_segment = false;
+
+  // Only PyTorch's have these three.
+  CUstream stream = nullptr;
+  std::shared_ptr<Account> account = nullptr;  // keeps `charge` valid
+  TorchUsage::Charge charge = {};
+
+  std::uint64_t number = 0;  // how many loans came before it
 };
 
 class Loans {
@@ -32,11 +41,17 @@ class Loans {
   std::optional<Loan> Take(const Driver& driver, CUdeviceptr address) noexcept;
   // The loan of the array that `address` lies in. The caller keeps that array alive.
   std::optional<Loan> FindArray(const Driver& driver, CUdeviceptr address);
+  // Those to PyTorch.
+  std::vector<std::pair<CUdeviceptr, Loan>> ListTensors();
+  std::uint64_t count() const noexcept { return count_; }
+  // Of the allocator's live loans whose numbers are in [begin, end).
+  std::size_t SumBytes(const Allocator& allocator, std::uint64_t begin, std::uint64_t end);
 
  private:
   // Shared by all devices, so never held while an allocator is called or destroyed.
   std::mutex mutex_;
   std::map<std::pair<const Driver*, CUdeviceptr>, Loan> loans_;
+  std::atomic<std::uint64_t> count_ = 0;  // of all that were ever made
 };
 
 // For a library's allocator hook. The allocator's own fast path does not ask the driver.

@@ -2,22 +2,15 @@
 // thread, with or without the GIL, under its own locks, and after the interpreter has gone.
 #pragma once
 
+#include <cuda.h>
+
 #include <cstddef>
-
-#include "driver/driver.hpp"
-
-namespace gpustream {
-
-// The driver whose handles the callbacks are given: the system's, unless a test sets another.
-const Driver& TorchDriver();
-void SetTorchDriver(const Driver& driver) noexcept;
-
-}  // namespace gpustream
 
 #pragma GCC visibility push(default)
 extern "C" {
 
-// For the process's allocator. PyTorch does not check for null, so failure is a C++ exception.
+// For the process's allocator, where its own cannot be hooked.
+// PyTorch does not check for null, so failure is a C++ exception.
 void* gpustream_torch_allocate(std::size_t nbytes, int gpu, CUstream stream);
 // For a MemPool, which takes null to mean that memory ran out.
 void* gpustream_torch_allocate_segment(std::size_t nbytes, int gpu, CUstream stream);

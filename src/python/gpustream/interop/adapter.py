@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import warnings
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpustream.errors import ConfigError
 from gpustream.runtime.device import resources_of
 
 if TYPE_CHECKING:
-    from contextlib import ExitStack
-
     from gpustream._core import Stream, _AnyStream
+    from gpustream.interop.blocks import Block
     from gpustream.runtime.device import VirtualDevice
 
 __all__: list[str] = []
@@ -25,10 +27,14 @@ class Adapter(Protocol):
     def has_cuda(self, library: Any, /) -> bool:
         """Whether this build of the library is for CUDA."""
 
-    def bind(
-        self, library: Any, device: VirtualDevice, stream: Stream, undo: ExitStack, /
-    ) -> _AnyStream:
-        """Put this thread's work on `stream`, and return the stream that it had on that GPU."""
+    def bind(self, library: Any, block: Block, /) -> _AnyStream:
+        """Put this thread's work on the block's stream, and return its former one on that GPU."""
+
+    def charge_by_default(self, library: Any, block: Block, /) -> None:
+        """Until the block ends, its device pays for all threads' memory on streams of no device."""
+
+    def wait(self, library: Any, device: VirtualDevice, stream: Stream, work: Any, /) -> bool:
+        """Make `stream` wait for a stream or an event. False if the core can, or nobody."""
 
     def record_use(
         self, library: Any, device: VirtualDevice, array: Any, stream: _AnyStream, /
@@ -45,6 +51,22 @@ def refuse_simulated(device: VirtualDevice, library: str) -> None:
             f"{library} cannot run on a simulated device: it would pass the simulator's streams "
             "and addresses to the real driver"
         )
+
+
+def release_of(library: Any) -> tuple[int, int]:
+    """(2, 11) for "2.11.0+cu130"."""
+    major, minor = [*map(int, re.findall(r"\d+", str(library.__version__))), 0, 0][:2]
+    return major, minor
+
+
+@functools.cache
+def warn_too_old(name: str, version: str, oldest: str, consequence: str) -> None:
+    """Once. It is no refusal, since programs that ran on such a release have to go on running."""
+    warnings.warn(
+        f"gpustream supports {name} {oldest} and later, and this is {version}. {consequence}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def record_lent(device: VirtualDevice, address: int, stream: _AnyStream) -> None:

@@ -5,40 +5,25 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import threading
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from gpustream.errors import ConfigError, ConflictError
-from gpustream.interop.adapter import refuse_simulated
+from gpustream.interop.adapter import Adapter, refuse_simulated
+from gpustream.interop.blocks import Block, claim_default, this_thread
 from gpustream.interop.libraries import ADAPTERS, imported
 from gpustream.interop.streams import LEGACY_STREAM, StreamHandle, with_protocol
 from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of
 
 if TYPE_CHECKING:
-    from gpustream._core import Event, Stream, _AnyStream
+    from gpustream._core import Stream
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-
-
-class _Block(NamedTuple):
-    scope: Scope
-    stream: Stream
-    held: object  # after a close() elsewhere, the stream stays ours and so refuses to allocate
-    undo: ExitStack
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.blocks: list[_Block] = []
-
-
-_thread = _Thread()
+_Library = tuple[Adapter, ModuleType]
 
 
 class Scope:
@@ -52,8 +37,9 @@ class Scope:
         device: VirtualDevice,
         libraries: Sequence[str],
         stream: Stream | None,
-        after: _AnyStream | Event | None,
+        after: object,
         join: bool,
+        default: bool,
     ) -> None:
         lender = resources_of(device).lender
         if stream is not None and not lender.owns(stream):
@@ -61,42 +47,50 @@ class Scope:
                 f"the stream is not one of {device.name}'s: use its create_stream(), and after= "
                 "to wait for another's"
             )
-        self._named = {name: _import_named(name, device) for name in _checked(libraries)}
-        self._device, self._stream, self._join = device, stream, join
-        self._after = with_protocol(after)
+        self._named = [_import_named(each, device) for each in _checked(libraries)]
+        self._device, self._stream = device, stream
+        self._after, self._join, self._default = after, join, default
 
     def __enter__(self) -> Stream:
-        device = self._device
-        held = resources_of(device)
-        stream = self._stream or held.stream
-        libraries = self._named or self._imported_libraries()
-        if self._after is not None:
-            stream.wait(self._after)
-        with ExitStack() as undo:
+        block = Block(self, self._device, self._stream)
+        libraries = self._named or _imported_libraries(block)
+        try:
+            if self._default:
+                _become_default(block, libraries)
+            if self._after is not None:
+                _wait(block, self._after)
             outer_streams = []
-            for name, library in libraries.items():
-                outer_streams.append(ADAPTERS[name].bind(library, device, stream, undo))
+            for adapter, library in libraries:
+                outer_streams.append(adapter.bind(library, block))
             if self._join:
-                for outer in outer_streams + self._enclosing() or [StreamHandle(LEGACY_STREAM)]:
-                    undo.callback(core.join_streams, outer, stream)
-            _thread.blocks.append(_Block(self, stream, held, undo.pop_all()))
-        return stream
+                outer_streams += [enclosing.stream for enclosing in this_thread.blocks[-1:]]
+                for outer in outer_streams or [StreamHandle(LEGACY_STREAM)]:
+                    block.on_exit(core.join_streams, with_protocol(outer), block.stream)
+        except BaseException:
+            block.undo()
+            raise
+        this_thread.blocks.append(block)
+        return block.stream
 
     def __exit__(self, *exception: object) -> None:
-        if not any(block.scope is self for block in _thread.blocks):
+        blocks = this_thread.blocks
+        if blocks and blocks[-1].scope is self:
+            blocks.pop().undo()
+            return
+        mine = [block for block in blocks if block.scope is self]
+        if not mine:
             raise ConflictError("a use() block has to end in the thread that began it")
-        # The libraries keep stacks too, so the innermost block is the only one that can end.
-        block = _thread.blocks.pop()
-        if block.scope is not self:
-            _hand_over(block.scope, self)
-        block.undo.close()
-        if block.scope is not self:
-            warnings.warn(
-                "use() blocks of one thread overlapped, so some work ran on the wrong device. Do "
-                "not await or yield inside one.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        # The libraries keep stacks too, so the innermost block is the only one that can end. The
+        # one that this scope began is left for that block's scope to end.
+        innermost = blocks.pop()
+        mine[-1].scope = innermost.scope
+        innermost.undo()
+        warnings.warn(
+            "use() blocks of one thread overlapped, so some work ran on the wrong device. Do "
+            "not await or yield inside one.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         """Run each call of `function` inside this block."""
@@ -114,26 +108,33 @@ class Scope:
 
         return on_device
 
-    def _imported_libraries(self) -> dict[str, ModuleType]:
-        found = {adapter.MODULE: library for adapter, library in imported()}
-        if found and resources_of(self._device).card.description.simulated:
-            warnings.warn(
-                f"{self._device.name} is simulated, so use() leaves {' and '.join(found)} alone",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-            return {}
-        return {name: each for name, each in found.items() if ADAPTERS[name].has_cuda(each)}
 
-    def _enclosing(self) -> list[_AnyStream]:
-        return [block.stream for block in _thread.blocks[-1:]]
+def _imported_libraries(block: Block) -> list[_Library]:
+    found = imported()
+    if found and block.resources.card.description.simulated:
+        names = " and ".join(adapter.MODULE for adapter, _ in found)
+        warnings.warn(
+            f"{block.device.name} is simulated, so use() leaves {names} alone",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return []
+    return [each for each in found if each[0].has_cuda(each[1])]
 
 
-def _hand_over(remaining: Scope, ended: Scope) -> None:
-    """The block that `ended` began is now the one for `remaining` to end."""
-    blocks = _thread.blocks
-    last = max(index for index, block in enumerate(blocks) if block.scope is ended)
-    blocks[last] = blocks[last]._replace(scope=remaining)
+def _become_default(block: Block, libraries: Sequence[_Library]) -> None:
+    claim_default(block)
+    for stream in {block.stream, block.resources.stream}:
+        block.on_exit(stream.wait, StreamHandle(LEGACY_STREAM))
+    for adapter, library in libraries:
+        adapter.charge_by_default(library, block)
+
+
+def _wait(block: Block, work: object) -> None:
+    if not any(
+        each.wait(library, block.device, block.stream, work) for each, library in imported()
+    ):
+        block.stream.wait(with_protocol(work))
 
 
 def _checked(libraries: Sequence[str]) -> Sequence[str]:
@@ -148,12 +149,12 @@ def _checked(libraries: Sequence[str]) -> Sequence[str]:
     return libraries
 
 
-def _import_named(name: str, device: VirtualDevice) -> ModuleType:
+def _import_named(name: str, device: VirtualDevice) -> _Library:
     refuse_simulated(device, name)
     library = importlib.import_module(name)
     if not ADAPTERS[name].has_cuda(library):
         raise ConfigError(f"{name} {library.__version__} was built without CUDA")
-    return library
+    return ADAPTERS[name], library
 
 
 def suspends(function: object) -> bool:

@@ -21,9 +21,14 @@ class StreamHandle:
 
 
 def with_protocol(stream: Any) -> Any:
-    """Wraps a stream of CuPy 13 or an older PyTorch. All else is left for the core to judge."""
-    if not hasattr(stream, "__cuda_stream__") and hasattr(stream, "wait_event"):
-        for name in ("cuda_stream", "ptr"):
+    """Wraps a stream of CuPy 13, an older PyTorch or `torch.accelerator`.
+
+    All else is left for the core to judge.
+    """
+    if hasattr(stream, "__cuda_stream__") or not hasattr(stream, "wait_event"):
+        return stream
+    if getattr(getattr(stream, "device", None), "type", "cuda") == "cuda":
+        for name in ("cuda_stream", "ptr", "native_handle"):
             if hasattr(stream, name):
                 return StreamHandle(getattr(stream, name), stream)
     return stream

@@ -163,18 +163,20 @@ class VirtualDevice:
         self,
         *libraries: str,
         stream: Stream | None = None,
-        after: _AnyStream | Event | None = None,
+        after: object = None,
         join: bool = False,
+        default: bool = False,
     ) -> Scope:
         """Put CuPy and PyTorch on this device's stream and budget, in a `with` or as a decorator.
 
         It binds the libraries that are named, or else those already imported, for this thread. It
-        orders nothing unless asked: it waits for `after` on entry, and with `join` the outer
-        stream waits for this one on exit.
+        orders nothing unless asked: it waits for `after`, any library's stream or event, on entry,
+        and with `join` the outer stream waits for this one on exit. With `default` the device also
+        pays for what any thread allocates on this GPU's streams that are no device's.
         """
         from gpustream.interop.scope import Scope
 
-        return Scope(self, libraries, stream, after, join)
+        return Scope(self, libraries, stream, after, join, default)
 
     def record_use(self, array: object, stream: _AnyStream | None = None) -> None:
         """Note that `array` is used on `stream`, so that its memory is not reused under it."""

@@ -6,6 +6,7 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
+from gpustream.errors import ClosedError
 from gpustream.runtime.pacing import LayerPacing
 
 if TYPE_CHECKING:
@@ -32,13 +33,20 @@ def pace_layers(
     """
     if not callable(getattr(module, "named_modules", None)):
         raise TypeError(f"pace_layers takes a torch.nn.Module first, not {type(module).__name__}")
-    pacing = _ModulePacing(functools.partial(device.pace, depth, max_wait_s))
+    pacing = _ModulePacing(functools.partial(_pace_if_open, device, depth, max_wait_s))
     with contextlib.ExitStack() as hooks:
         for layer in filter(_is_layer, module.modules()):
             hooks.callback(layer.register_forward_pre_hook(pacing._pace).remove)
             hooks.callback(layer.register_forward_hook(pacing._pace_backward).remove)
         pacing._hooks = hooks.pop_all()
     return pacing
+
+
+def _pace_if_open(device: VirtualDevice, depth: int, max_wait_s: float) -> float:
+    try:
+        return device.pace(depth, max_wait_s)
+    except ClosedError:  # the model outlives its Runtime, and has nobody left to give way to
+        return 0.0
 
 
 def _is_layer(module: Any) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -38,18 +37,6 @@ class Pools:
         self._retired: list[Any] = []
         self._in_use = 0
         self._thread = threading.local()
-        self._warned = False
-
-    def warn_once(self) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                "PyTorch runs on a MemPool, which caps only the threads that are inside use() and "
-                "never gives freed memory back to the device, so tensors can fail well below the "
-                "cap. Call gpustream.interop.torch.install() before PyTorch starts CUDA.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
 
     @contextlib.contextmanager
     def use(self, torch: Any, device: VirtualDevice, new_pool: Callable[[], Any]) -> Iterator[None]:

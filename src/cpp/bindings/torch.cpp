@@ -1,0 +1,158 @@
+// What interop/torch/ in Python needs of the hooks on PyTorch's allocator.
+#include <pybind11/stl.h>
+
+#include <bit>
+#include <map>
+
+#include "bindings/objects.hpp"
+#include "interop/torch_hooks.hpp"
+#include "interop/torch_pools.hpp"
+#include "memory/size_text.hpp"
+
+namespace gpustream::bindings {
+namespace {
+
+using namespace py::literals;
+
+py::dict ToDict(const Tally& tally) {
+  return py::dict("current"_a = tally.current, "peak"_a = tally.peak, "allocated"_a = tally.total,
+                  "freed"_a = tally.total - tally.current);
+}
+
+py::dict DeviceTorchUsage(const Tenant& tenant, int gpu) {
+  const Account account =
+      TorchUsage::Get().With(TorchDriver(), gpu, [&](GpuUsage&) { return *tenant.account; });
+  const MemoryStats stats = tenant.allocator->Stats();
+  const std::size_t freed_bytes = account.bytes.total - account.bytes.current;
+  const Tally bytes{stats.in_use_bytes, stats.peak_in_use_bytes, stats.in_use_bytes + freed_bytes};
+  return py::dict("bytes"_a = ToDict(bytes), "blocks"_a = ToDict(account.blocks),
+                  "refusals"_a = stats.refusals, "limit_bytes"_a = stats.limit_bytes,
+                  "idle_bytes"_a = stats.reserved_bytes - stats.in_use_bytes);
+}
+
+py::dict ProcessTorchUsage(int gpu) {
+  const auto tenants = Routes::Get().TenantsOn(TorchDriver(), gpu);
+  std::map<const Allocator*, MemoryStats> devices;
+  for (const auto& each : tenants) devices[each->allocator.get()] = each->allocator->Stats();
+  std::size_t in_use_bytes = 0;
+  std::uint64_t refusals = 0;
+  for (const auto& [allocator, stats] : devices) {
+    in_use_bytes += stats.in_use_bytes;
+    refusals += stats.refusals;
+  }
+  std::size_t tensor_bytes = 0;
+  const GpuUsage usage = TorchUsage::Get().With(TorchDriver(), gpu, [&](GpuUsage& now) {
+    for (const auto& each : tenants) tensor_bytes += each->account->bytes.current;
+    return now;
+  });
+  Tally bytes = usage.all.bytes;
+  bytes.Add(in_use_bytes - std::min(in_use_bytes, tensor_bytes));  // buffers and CuPy's arrays
+  return py::dict("bytes"_a = ToDict(bytes), "blocks"_a = ToDict(usage.all.blocks),
+                  "refusals"_a = refusals, "uncapped_bytes"_a = ToDict(usage.uncapped.bytes),
+                  "uncapped_blocks"_a = ToDict(usage.uncapped.blocks),
+                  "segment_bytes"_a = ToDict(usage.segment_bytes));
+}
+
+py::object BlockTorchUsage(int gpu) {
+  const Route block = Routes::BlockOn(TorchDriver(), gpu);
+  return block ? py::object(DeviceTorchUsage(*block.tenant, gpu)) : py::none();
+}
+
+void ResetTorchUsage(int gpu, bool peaks) {
+  const auto reset = [&](Tally& tally) { (peaks ? tally.peak : tally.total) = tally.current; };
+  const BrieflyWithoutGil released;
+  const Route block = Routes::BlockOn(TorchDriver(), gpu);
+  if (block && peaks) block.tenant->allocator->ResetPeaks();
+  TorchUsage::Get().With(TorchDriver(), gpu, [&](GpuUsage& usage) {
+    const std::vector<Account*> accounts =
+        block ? std::vector{block.tenant->account.get()} : std::vector{&usage.all, &usage.uncapped};
+    for (Account* account : accounts) {
+      reset(account->bytes);
+      reset(account->blocks);
+    }
+    if (!block) reset(usage.segment_bytes);
+  });
+}
+
+// The device of this thread's block on the GPU, or else all of the GPU's.
+void TrimForTorch(int gpu) {
+  const WithoutGil released;
+  if (const Route block = Routes::BlockOn(TorchDriver(), gpu)) {
+    block.tenant->allocator->Trim();
+    return;
+  }
+  for (const auto& each : Routes::Get().TenantsOn(TorchDriver(), gpu)) each->allocator->Trim();
+}
+
+py::list ListTorchTensors() {
+  py::list tensors;
+  for (const auto& [address, loan] : Loans::Get().ListTensors()) {
+    const auto stream =
+        loan.stream == CU_STREAM_LEGACY ? 0 : std::bit_cast<std::size_t>(loan.stream);
+    tensors.append(
+        py::make_tuple(loan.gpu->ordinal(), address, loan.charge.nbytes, loan.nbytes, stream));
+  }
+  return tensors;
+}
+
+bool IsCappedMemory(CUdeviceptr address) {
+  return Loans::Get().FindArray(TorchDriver(), address) ||
+         TorchPools::Get().HomeOf(std::bit_cast<void*>(address)) != TorchPools::Home::kElsewhere;
+}
+
+py::dict PluggedUncappedStats(int gpu) {
+  const MemoryStats stats = Routes::Get().UncappedStats(TorchDriver(), gpu);
+  return py::dict("in_use_bytes"_a = stats.in_use_bytes, "reserved_bytes"_a = stats.reserved_bytes,
+                  "peak_in_use_bytes"_a = stats.peak_in_use_bytes,
+                  "peak_reserved_bytes"_a = stats.peak_reserved_bytes,
+                  "allocations"_a = stats.allocations);
+}
+
+void LogEscape(int gpu, std::size_t nbytes) noexcept {
+  Defer([gpu, nbytes] {
+    py::module_::import("logging")
+        .attr("getLogger")("gpustream")
+        .attr("warning")(
+            "%s was allocated on GPU %d outside every cap while a use() block was open, on threads "
+            "or streams that are no virtual device's. Libraries start their own, as "
+            "from_pretrained() does. To charge that memory, enter the block with "
+            "use(default=True).",
+            RoundedSizeText(nbytes), gpu);
+  });
+}
+
+}  // namespace
+
+void BindTorch(py::module_& module) {
+  using Released = py::call_guard<BrieflyWithoutGil>;
+  TorchUsage::Get().SetEscapeHandler(LogEscape);
+  module.def("set_torch_driver", SetTorchDriver, "driver"_a);
+  module.def("inspect_torch", torch::Inspect, "release"_a, "hidden"_a);
+  module.def("hook_torch", HookTorch, "installed"_a);
+  module.def("torch_block_usage", BlockTorchUsage, "gpu"_a);
+  module.def("torch_process_usage", ProcessTorchUsage, "gpu"_a);
+  module.def("torch_reset_usage", ResetTorchUsage, "gpu"_a, "peaks"_a);
+  module.def("torch_uncapped_stats", PluggedUncappedStats, "gpu"_a);
+  module.def("torch_trim", TrimForTorch, "gpu"_a);
+  module.def("torch_list_tensors", ListTorchTensors);
+  module.def("torch_is_capped", IsCappedMemory, "address"_a);
+  module.def(
+      "torch_set_limit",
+      [](int gpu, std::size_t nbytes) { TorchUsage::Get().SetLimit(TorchDriver(), gpu, nbytes); },
+      "gpu"_a, "nbytes"_a);
+  module.def("torch_pool_begun_last", TorchPools::BegunLast);
+  module.def(
+      "torch_abandon_pool", [](const TorchPools::Key& key) { TorchPools::Get().Abandon(key); },
+      "key"_a, Released());
+  module.def(
+      "torch_note_replay",
+      [](const torch::PoolId& pool) {
+        // Most replays are on the stream of the last, and getting the GIL back can take long.
+        if (!TorchPools::Get().IsNewReplay(pool)) return;
+        const BrieflyWithoutGil released;
+        TorchPools::Get().NoteReplay(pool);
+      },
+      "pool"_a);
+}
+
+}  // namespace gpustream::bindings

@@ -1,0 +1,166 @@
+#include "interop/torch_hooks.hpp"
+
+#include <atomic>
+#include <optional>
+
+#include "interop/torch_pools.hpp"
+
+namespace gpustream {
+namespace {
+
+using torch::DataPtr;
+using torch::Gpu;
+using torch::PoolId;
+
+std::atomic<bool> is_installed{false};
+
+const torch::Native& Native() noexcept { return *torch::FindNative(); }
+
+// Frees memory of either allocator.
+void DeleteAny(void* pointer) {
+  if (pointer == nullptr || InForkedChild() || FreeTensor(pointer)) return;
+  if (const torch::Deleter deleter = TorchUsage::Get().RemoveTensor(pointer)) {
+    deleter(pointer);
+  } else {
+    Native().raw_delete(Native().self, pointer);
+  }
+  TorchPools::Get().SweepAfterFree(pointer);
+}
+
+void DeleteRaw(void* pointer) { Native().raw_delete(Native().self, pointer); }
+
+// From now on it is freed through DeleteAny.
+void Adopt(DataPtr& memory, std::size_t counted_bytes) {
+  if (memory.data != nullptr) {
+    TorchUsage::Get().AddTensor(TorchDriver(), memory.device.index, memory.data, counted_bytes,
+                                memory.owner.get_deleter());
+  }
+  memory.owner.get_deleter() = DeleteAny;
+}
+
+Route FindPayer(Gpu gpu, CUstream stream) {
+  const Driver& driver = TorchDriver();
+  Route route = Routes::Get().OfStream(driver, stream);
+  if (!route) return Routes::Get().OfDefault(driver, gpu, stream);
+  return is_installed ? std::move(route) : Route{};
+}
+
+void CheckFraction(Gpu gpu, std::size_t nbytes) {
+  try {
+    TorchUsage::Get().CheckLimit(TorchDriver(), gpu, nbytes);
+  } catch (const OutOfMemoryError& error) {
+    torch::ThrowOutOfMemory(error.what());
+  }
+}
+
+template <typename FromTorch>
+DataPtr AllocateAny(std::size_t nbytes, Gpu gpu, CUstream stream, FromTorch&& from_torch) {
+  RefuseInForkedChild();
+  TorchPools& pools = TorchPools::Get();
+  std::optional<TorchPools::Destination> pool;
+  if (pools.any_open()) pools.FindDestination(gpu, stream, pool);
+  if (!pool && nbytes > 0) {
+    if (const Route route = FindPayer(gpu, stream)) {
+      void* pointer = AllocateTensor(route, nbytes);
+      return {pointer, {pointer, DeleteAny}, {torch::Device::kCuda, gpu}};
+    }
+    CheckFraction(gpu, nbytes);
+  }
+  std::optional<RelaxedCapture> relaxed;
+  if (pools.any_open()) relaxed.emplace();
+  DataPtr memory = from_torch();
+  const auto home = pool ? pools.HomeOf(memory.data) : TorchPools::Home::kElsewhere;
+  // torch.compile's graphs insist that their tensors have raw_deleter(), which without install()
+  // is still PyTorch's.
+  const bool must_keep_deleter = !is_installed && pool && home != TorchPools::Home::kDevicePool;
+  if (!must_keep_deleter) Adopt(memory, home == TorchPools::Home::kElsewhere ? nbytes : 0);
+  return memory;
+}
+
+DataPtr HookAllocate(void* self, std::size_t nbytes) {
+  const Gpu gpu = torch::CurrentGpu();
+  return AllocateAny(nbytes, gpu, torch::CurrentStream(gpu),
+                     [&] { return Native().allocate(self, nbytes); });
+}
+
+void* HookRawAllocWithStream(void* self, std::size_t nbytes, CUstream stream) {
+  const Gpu gpu = torch::CurrentGpu();
+  const auto from_torch = [&] {
+    void* pointer = Native().raw_alloc_with_stream(self, nbytes, stream);
+    return DataPtr{pointer, {pointer, DeleteRaw}, {torch::Device::kCuda, gpu}};
+  };
+  return AllocateAny(nbytes, gpu, stream, from_torch).owner.release();
+}
+
+void* HookRawAlloc(void* self, std::size_t nbytes) {
+  return HookRawAllocWithStream(self, nbytes, torch::CurrentStream(torch::CurrentGpu()));
+}
+
+void HookRecordStream(void* self, const DataPtr& memory, torch::Stream stream) {
+  if (memory.data == nullptr || RecordTensor(memory.data, torch::HandleOf(stream))) return;
+  if (memory.owner.get_deleter() != DeleteAny) return Native().record_stream(self, memory, stream);
+  // PyTorch passes over memory that does not have its own deleter.
+  const torch::Deleter deleter = TorchUsage::Get().FindTensor(memory.data);
+  Native().record_stream(self, {memory.data, {nullptr, deleter}, memory.device}, stream);
+}
+
+torch::CheckpointDelta HookRestorePool(void* self, Gpu gpu, std::shared_ptr<void> state) {
+  torch::CheckpointDelta delta = Native().restore_pool(self, gpu, std::move(state));
+  for (void* pointer : delta.freed) TorchUsage::Get().RemoveTensor(pointer);
+  for (DataPtr& memory : delta.allocated) Adopt(memory, 0);
+  return delta;
+}
+
+// cuDNN's search for the fastest algorithm tries no workspace larger than this.
+void HookCacheInfo(void* self, Gpu gpu, std::size_t* largest_bytes) {
+  CUstream stream = torch::CurrentStream(gpu);
+  Route route = Routes::Get().OfStream(TorchDriver(), stream);
+  if (!route) route = Routes::Get().OfDefault(TorchDriver(), gpu, stream);
+  if (!route) return Native().cache_info(self, gpu, largest_bytes);
+  *largest_bytes = route.tenant->allocator->LargestAllocation();
+}
+
+// Between GPUs that are not peers, a plain copy reaches only cudaMalloc's memory.
+int HookCopyAsync(void* self, void* target, int target_gpu, const void* source, int source_gpu,
+                  std::size_t nbytes, CUstream stream, bool are_peers) {
+  if (target_gpu != source_gpu && !are_peers) {
+    return torch::RuntimeCopyToPeer(target, target_gpu, source, source_gpu, nbytes, stream);
+  }
+  return Native().copy_async(self, target, target_gpu, source, source_gpu, nbytes, stream,
+                             are_peers);
+}
+
+}  // namespace
+
+void HookTorch(bool installed) {
+  torch::Methods hooks{
+      .allocate = HookAllocate,
+      .raw_alloc = HookRawAlloc,
+      .raw_alloc_with_stream = HookRawAllocWithStream,
+      .raw_delete = [](void*, void* pointer) { DeleteAny(pointer); },
+      .record_stream = HookRecordStream,
+      .empty_cache = [](void*, PoolId id) { TorchPools::Get().EmptyCache(id); },
+      .hold_pool =
+          [](void*, Gpu gpu, PoolId id, std::shared_ptr<void> source) {
+            TorchPools::Get().Hold({gpu, id}, std::move(source));
+          },
+      .begin_pool =
+          [](void*, Gpu gpu, PoolId id, torch::StreamFilter filter) {
+            TorchPools::Get().Begin({gpu, id}, std::move(filter));
+          },
+      .end_pool = [](void*, Gpu gpu, PoolId id) { TorchPools::Get().End({gpu, id}); },
+      .release_pool =
+          [](void*, Gpu gpu, PoolId id) {
+            if (!InForkedChild()) TorchPools::Get().Release({gpu, id});
+          },
+      .copy_async = HookCopyAsync};
+  if (installed) {
+    hooks.raw_deleter = [](void*) -> torch::Deleter { return DeleteAny; };
+    hooks.restore_pool = HookRestorePool;
+    hooks.cache_info = HookCacheInfo;
+  }
+  is_installed = installed;
+  torch::Replace(hooks);
+}
+
+}  // namespace gpustream

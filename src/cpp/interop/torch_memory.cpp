@@ -1,0 +1,98 @@
+#include "interop/torch_memory.hpp"
+
+#include <atomic>
+#include <bit>
+
+#include "interop/observer.hpp"
+#include "interop/torch_private.hpp"
+
+namespace gpustream {
+namespace {
+
+std::atomic<const Driver*> torch_driver{nullptr};
+
+void Profile(void* pointer, const Loan& loan, std::int64_t sign) {
+  torch::ReportToProfiler(pointer, sign * static_cast<std::int64_t>(loan.charge.nbytes),
+                          loan.allocator->Stats().in_use_bytes,
+                          static_cast<torch::Gpu>(loan.gpu->ordinal()));
+}
+
+}  // namespace
+
+const Driver& TorchDriver() {
+  if (torch_driver == nullptr) SetTorchDriver(Driver::Load());
+  return *torch_driver;
+}
+
+const Driver* TorchDriverIfLoaded() noexcept { return torch_driver; }
+
+void SetTorchDriver(const Driver& driver) noexcept { torch_driver = &driver; }
+
+std::pair<CUdeviceptr, Loan> LendToTorch(const Route& route, std::size_t nbytes, Purpose purpose) {
+  Tenant& tenant = *route.tenant;
+  Allocator& allocator = *tenant.allocator;
+  Context& gpu = tenant.gpu();
+  TorchUsage& usage = TorchUsage::Get();
+  const bool for_graph = purpose == Purpose::kGraphSegment;
+  usage.CheckLimit(gpu.driver(), gpu.ordinal(), nbytes);
+  if (!for_graph) RefuseCapture(*route.stream);
+  const Allocation allocation = for_graph ? allocator.AllocateForGraph(nbytes, tenant.stream)
+                                          : allocator.Allocate(nbytes, route.stream);
+  Loan loan{tenant.allocator,       allocation.block, nbytes, &gpu,
+            route.stream->handle(), tenant.account};
+  try {
+    // What a library loads on a stream of its own is meant for the device's, and it tells nobody.
+    if (tenant.capped && !for_graph && route.stream->is_borrowed()) {
+      allocator.RecordStream(allocation.block, tenant.stream);
+    }
+    tenant.NoteStream(loan.stream == CU_STREAM_LEGACY ? nullptr : loan.stream);
+    loan.charge =
+        usage.Add(gpu.driver(), gpu.ordinal(), tenant.capped ? tenant.account.get() : nullptr,
+                  nbytes, purpose != Purpose::kTensor);
+  } catch (...) {
+    allocator.Free(allocation.block);
+    throw;
+  }
+  return {allocation.address, std::move(loan)};
+}
+
+void TakeBackFromTorch(const Loan& loan) noexcept {
+  TorchUsage::Get().Remove(loan.charge);
+  loan.allocator->Free(loan.block);
+}
+
+void RefuseTorch(const OutOfMemoryError& error) {
+  NoteRefusal(error);
+  torch::ThrowOutOfMemory(error.what());
+}
+
+void* AllocateTensor(const Route& route, std::size_t nbytes) {
+  try {
+    auto [address, loan] = LendToTorch(route, nbytes, Purpose::kTensor);
+    void* pointer = std::bit_cast<void*>(address);
+    Profile(pointer, loan, 1);
+    Loans::Get().Add(address, std::move(loan));
+    NoteAllocation(*route.tenant->allocator, address);
+    return pointer;
+  } catch (const OutOfMemoryError& error) {
+    RefuseTorch(error);
+  }
+}
+
+bool FreeTensor(void* pointer) noexcept {
+  const Driver* driver = torch_driver;
+  if (driver == nullptr) return false;
+  const std::optional<Loan> loan = Loans::Get().Take(*driver, std::bit_cast<CUdeviceptr>(pointer));
+  if (!loan) return false;
+  TakeBackFromTorch(*loan);
+  CleanUp([&] { Profile(pointer, *loan, -1); });
+  return true;
+}
+
+bool RecordTensor(void* pointer, CUstream stream) {
+  const auto loan = Loans::Get().FindArray(TorchDriver(), std::bit_cast<CUdeviceptr>(pointer));
+  if (loan) loan->allocator->RecordStream(loan->block, GpuStream::FromHandle(*loan->gpu, stream));
+  return loan.has_value();
+}
+
+}  // namespace gpustream

@@ -1,0 +1,32 @@
+// A tenant's blocks in PyTorch's hands.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "interop/routes.hpp"
+
+namespace gpustream {
+
+// The driver whose handles PyTorch passes: the system's, unless a test sets another.
+const Driver& TorchDriver();
+// Null until the first allocation, so that being installed does not start the driver.
+const Driver* TorchDriverIfLoaded() noexcept;
+void SetTorchDriver(const Driver& driver) noexcept;
+
+enum class Purpose : std::uint8_t { kTensor, kSegment, kGraphSegment };
+
+// A block that is counted in TorchUsage. Only a graph's segment may be on a capturing stream.
+std::pair<CUdeviceptr, Loan> LendToTorch(const Route& route, std::size_t nbytes, Purpose purpose);
+void TakeBackFromTorch(const Loan& loan) noexcept;
+
+// Logs the refusal, and throws it as PyTorch's own error.
+[[noreturn]] void RefuseTorch(const OutOfMemoryError& error);
+
+void* AllocateTensor(const Route& route, std::size_t nbytes);
+// These return false if the memory is not a tensor of ours.
+bool FreeTensor(void* pointer) noexcept;
+bool RecordTensor(void* pointer, CUstream stream);
+
+}  // namespace gpustream

@@ -1,0 +1,287 @@
+#include "interop/torch_pools.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace gpustream {
+namespace {
+
+thread_local const TorchPools::Destination* destination = nullptr;
+thread_local std::optional<TorchPools::Key> begun_last;
+
+}  // namespace
+
+TorchPools::Destination::Destination(Key pool, std::shared_ptr<Tenant> payer)
+    : key(std::move(pool)), tenant(std::move(payer)), outer_(std::exchange(destination, this)) {}
+
+TorchPools::Destination::~Destination() { destination = outer_; }
+
+TorchPools& TorchPools::Get() {
+  static TorchPools& pools = *new TorchPools;  // PyTorch frees from its static destructors
+  return pools;
+}
+
+std::optional<int> TorchPools::CountHolds(Key key) {
+  const torch::Native& native = *torch::FindNative();
+  try {
+    return native.count_pool_holds(native.self, key.first, key.second);
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+void TorchPools::Hold(Key key, std::shared_ptr<void> segment_source) {
+  const torch::Native& native = *torch::FindNative();
+  const std::lock_guard creating(creating_);
+  // Only a new pool can be given a source. Any may come to be used inside a block.
+  if (!segment_source && !CountHolds(key)) {
+    if (!source_) {
+      source_ = torch::MakeSegmentSource(AllocateSegment, [](void* pointer, auto&&...) {
+        if (!Get().FreeSegment(pointer)) torch::RuntimeFree(pointer);
+      });
+    }
+    segment_source = source_;
+  }
+  native.hold_pool(native.self, key.first, key.second, std::move(segment_source));
+  const std::lock_guard lock(mutex_);
+  pools_[key].held = true;
+}
+
+void TorchPools::Begin(Key key, torch::StreamFilter filter) {
+  const torch::Native& native = *torch::FindNative();
+  const std::shared_ptr<Tenant> tenant = Routes::BlockOn(TorchDriver(), key.first).tenant;
+  CUstream stream = torch::CurrentStream(key.first);
+  // A capture begins right after this. A MemPool's filter, unlike a graph's, is true at once.
+  const bool is_capture = !filter(stream);
+  if (is_capture) {
+    for (const auto& each : Routes::Get().TenantsOn(TorchDriver(), key.first)) {
+      if (each == tenant || each->stream->handle() == stream) each->allocator->PrepareForCapture();
+    }
+  }
+  const std::lock_guard creating(creating_);
+  Hold(key, nullptr);
+  const auto let_go = [&] { native.release_pool(native.self, key.first, key.second); };
+  try {
+    native.begin_pool(native.self, key.first, key.second, filter);
+  } catch (...) {
+    let_go();
+    throw;
+  }
+  let_go();
+  begun_last = key;
+  const std::lock_guard lock(mutex_);
+  Pool& pool = pools_[key];
+  // It stays with its device otherwise: torch.compile captures backward() in autograd's thread.
+  if (tenant) pool.tenant = tenant;
+  if (is_capture) pool.streams.insert(stream);
+  open_.push_back({key, std::move(filter)});
+  any_open_ = true;
+}
+
+bool TorchPools::IsOpen(Key key) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::count(open_, key, &Open::key) > 0;
+}
+
+void TorchPools::End(Key key) {
+  const torch::Native& native = *torch::FindNative();
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find(open_, key, &Open::key);
+    if (found != open_.end()) {
+      open_.erase(found);
+      any_open_ = !open_.empty();
+    } else if (const auto pool = pools_.find(key); pool != pools_.end() && pool->second.abandoned) {
+      return;
+    }
+  }
+  native.end_pool(native.self, key.first, key.second);
+  sweep_refused_ = false;
+  Sweep();
+}
+
+void TorchPools::Release(Key key) {
+  const torch::Native& native = *torch::FindNative();
+  {
+    const std::lock_guard creating(creating_);
+    if (CountHolds(key).value_or(0) == 0) return;  // Abandon has done it
+    native.release_pool(native.self, key.first, key.second);
+    if (CountHolds(key).value_or(0) > 0) return;
+    const std::lock_guard lock(mutex_);
+    Pool& pool = pools_[key];
+    pool.held = false;
+    // A workspace that was first needed during a capture lies in the graph's memory.
+    if (pool.segments > 0) retired_.insert(pool.streams.begin(), pool.streams.end());
+    any_dead_ = true;
+  }
+  CleanUp([&] { DropWorkspaces(); });
+  Sweep();
+}
+
+std::optional<TorchPools::Key> TorchPools::BegunLast() noexcept { return begun_last; }
+
+void TorchPools::Abandon(Key key) {
+  if (!IsOpen(key)) return;
+  End(key);
+  {
+    const std::lock_guard lock(mutex_);
+    pools_[key].abandoned = true;
+  }
+  Release(key);
+}
+
+void TorchPools::EmptyCache(torch::PoolId id) {
+  const torch::Native& native = *torch::FindNative();
+  if (TorchDriverIfLoaded() == nullptr) return native.empty_cache(native.self, id);
+  const RelaxedCapture relaxed;
+  if (id == torch::PoolId{}) return native.empty_cache(native.self, id);
+  try {
+    native.empty_cache(native.self, id);
+  } catch (const std::exception&) {
+    // PyTorch 2.11 refuses while any pool is open, and asks from a destructor. End sweeps again.
+    sweep_refused_ = true;
+  }
+}
+
+void TorchPools::Sweep() noexcept {
+  if (!any_dead_ || (sweep_refused_ && any_open_)) return;
+  CleanUp([&] {
+    std::vector<torch::PoolId> dead;
+    {
+      const std::lock_guard lock(mutex_);
+      std::erase_if(pools_, [](const auto& entry) {
+        const Pool& pool = entry.second;
+        return !pool.held && !pool.abandoned && pool.segments == 0;
+      });
+      for (const auto& [key, pool] : pools_) {
+        if (!pool.held && pool.segments > 0) dead.push_back(key.second);
+      }
+      any_dead_ = !dead.empty();
+    }
+    for (const torch::PoolId& id : dead) EmptyCache(id);
+  });
+}
+
+void TorchPools::SweepAfterFree(void* pointer) noexcept {
+  if (any_dead_ && HomeOf(pointer) != Home::kElsewhere) Sweep();
+}
+
+void TorchPools::FindDestination(torch::Gpu gpu, CUstream stream,
+                                 std::optional<Destination>& found) {
+  const std::lock_guard lock(mutex_);
+  const auto open = std::find_if(open_.rbegin(), open_.rend(), [&](const Open& each) {
+    return each.key.first == gpu && each.filter(stream);
+  });
+  if (open != open_.rend()) found.emplace(open->key, pools_[open->key].tenant.lock());
+}
+
+TorchPools::Home TorchPools::HomeOf(void* pointer) {
+  const auto address = std::bit_cast<CUdeviceptr>(pointer);
+  const std::lock_guard lock(mutex_);
+  const auto after = segments_.upper_bound(address);
+  if (after == segments_.begin()) return Home::kElsewhere;
+  const auto& [start, segment] = *std::prev(after);
+  if (address - start >= segment.loan.nbytes) return Home::kElsewhere;
+  return segment.of_device_pool ? Home::kDevicePool : Home::kOtherPool;
+}
+
+void* TorchPools::AllocateSegment(std::size_t nbytes, int gpu, CUstream stream) {
+  const Driver& driver = TorchDriver();
+  Routes& routes = Routes::Get();
+  const std::shared_ptr<Tenant> entered = destination != nullptr ? destination->tenant : nullptr;
+  Route route = routes.OfStream(driver, stream);
+  if (!route) {
+    const Route block = Routes::BlockOn(driver, gpu);
+    const std::shared_ptr<Tenant>& payer = block ? block.tenant : entered;
+    route = payer ? RouteTo(payer, stream) : routes.OfDefault(driver, gpu, stream);
+  }
+  if (!route) return torch::RuntimeMalloc(nbytes);
+  const bool is_capturing = route.stream->IsCapturing();
+  if (is_capturing && entered) route.tenant = entered;
+  try {
+    const Purpose purpose = is_capturing ? Purpose::kGraphSegment : Purpose::kSegment;
+    return Get().AddSegment(route, nbytes, purpose, false);
+  } catch (const OutOfMemoryError& error) {
+    // Given null, PyTorch would blame the card, after waiting for all tenants to free its cache.
+    RefuseTorch(error);
+  }
+}
+
+void* TorchPools::AddSegment(const Route& route, std::size_t nbytes, Purpose purpose,
+                             bool of_device_pool) {
+  auto [address, loan] = LendToTorch(route, nbytes, purpose);
+  loan.allocator->MarkLent(loan.block);
+  const Key key = destination != nullptr ? destination->key : Key{};
+  const std::lock_guard lock(mutex_);
+  segments_.emplace(address, Segment{std::move(loan), key, of_device_pool});
+  Pool& pool = pools_[key];
+  ++pool.segments;
+  pool.replayed.clear();
+  if (purpose == Purpose::kGraphSegment) pool.streams.insert(route.stream->handle());
+  return std::bit_cast<void*>(address);
+}
+
+bool TorchPools::FreeSegment(void* pointer) noexcept {
+  if (InForkedChild()) return true;
+  std::unique_lock lock(mutex_);
+  const auto segment = segments_.extract(std::bit_cast<CUdeviceptr>(pointer));
+  if (segment.empty()) return false;
+  --pools_.find(segment.mapped().pool)->second.segments;
+  lock.unlock();
+  TakeBackFromTorch(segment.mapped().loan);
+  return true;
+}
+
+bool TorchPools::IsNewReplay(torch::PoolId id) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(pools_, [&](const auto& entry) {
+    const auto& [key, pool] = entry;
+    return key.second == id && pool.segments > 0 &&
+           !pool.replayed.contains(torch::CurrentStream(key.first));
+  });
+}
+
+void TorchPools::NoteReplay(torch::PoolId id) {
+  std::unique_lock lock(mutex_);
+  for (auto& [key, pool] : pools_) {
+    if (key.second != id || pool.segments == 0) continue;
+    CUstream stream = torch::CurrentStream(key.first);
+    if (!pool.replayed.insert(stream).second) return;
+    std::vector<Loan> loans;  // the graph keeps them alive
+    for (const auto& [start, segment] : segments_) {
+      if (segment.pool == key) loans.push_back(segment.loan);
+    }
+    lock.unlock();
+    for (const Loan& loan : loans) {
+      loan.allocator->RecordStream(loan.block, GpuStream::FromHandle(*loan.gpu, stream));
+    }
+    return;
+  }
+}
+
+void TorchPools::Retire(const std::set<CUstream>& streams) {
+  if (streams.empty() || torch::FindNative() == nullptr) return;
+  {
+    const std::lock_guard lock(mutex_);
+    retired_.insert(streams.begin(), streams.end());
+  }
+  DropWorkspaces();
+  Sweep();
+}
+
+void TorchPools::DropWorkspaces() {
+  std::vector<CUstream> unused;
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(retired_, [&](CUstream stream) {
+      const bool has_graph = std::ranges::any_of(pools_, [&](const auto& entry) {
+        return entry.second.held && entry.second.streams.contains(stream);
+      });
+      if (!has_graph) unused.push_back(stream);
+      return !has_graph;
+    });
+  }
+  for (CUstream stream : unused) torch::DropBlasWorkspaces(stream);
+}
+
+}  // namespace gpustream

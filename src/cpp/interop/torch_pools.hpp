@@ -1,0 +1,131 @@
+// PyTorch's private pools, those of graphs and of MemPools, on segments that a device pays for.
+//
+// PyTorch goes on carving and reusing a pool's memory by its own rules, which graphs and
+// torch.compile depend on. Only where the segments come from changes. A segment is a live block, so
+// nothing else uses it and it never moves. It goes back once its pool has no holder and no tensor.
+//
+// Lock order: `creating_`, PyTorch's allocator lock, `mutex_`.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "interop/torch_memory.hpp"
+#include "interop/torch_private.hpp"
+
+namespace gpustream {
+
+class TorchPools {
+ public:
+  using Key = std::pair<torch::Gpu, torch::PoolId>;
+
+  // The pool that an allocation goes to. While it lives, new segments of this thread are for it.
+  class Destination {
+   public:
+    Destination(Key pool, std::shared_ptr<Tenant> payer);
+    Destination(const Destination&) = delete;
+    Destination& operator=(const Destination&) = delete;
+    ~Destination();
+
+    const Key key;
+    const std::shared_ptr<Tenant> tenant;  // of the block in which the pool was last entered
+
+   private:
+    const Destination* outer_;
+  };
+
+  enum class Home : std::uint8_t { kElsewhere, kDevicePool, kOtherPool };
+
+  static TorchPools& Get();
+
+  // In place of PyTorch's methods of these names.
+  void Hold(Key key, std::shared_ptr<void> segment_source);
+  void Begin(Key key, torch::StreamFilter filter);
+  void End(Key key);
+  void Release(Key key);
+  void EmptyCache(torch::PoolId id);
+
+  bool any_open() const noexcept { return any_open_; }
+  // Sets `found` if PyTorch would serve the stream from a pool, in this thread.
+  void FindDestination(torch::Gpu gpu, CUstream stream, std::optional<Destination>& found);
+  // Which kind of segment of ours, if any, has this address. A device's pool is use()'s own.
+  Home HomeOf(void* pointer);
+
+  void* AddSegment(const Route& route, std::size_t nbytes, Purpose purpose, bool of_device_pool);
+  // False if it is not one.
+  bool FreeSegment(void* pointer) noexcept;
+
+  // The pool that this thread began last.
+  static std::optional<Key> BegunLast() noexcept;
+  // Ends a pool that a failed capture left open. Some releases would keep it so for good.
+  void Abandon(Key key);
+  // A graph of this pool has been queued on the current stream.
+  void NoteReplay(torch::PoolId id);
+  // Whether that would do anything. It never waits for an allocator.
+  bool IsNewReplay(torch::PoolId id);
+  // A device has closed. cuBLAS's workspaces on its streams go, once no graph may use them.
+  void Retire(const std::set<CUstream>& streams);
+  // Gives back what dead pools hold, as far as PyTorch allows just now.
+  void Sweep() noexcept;
+  // The same, if the freed tensor may have been the last of such a pool.
+  void SweepAfterFree(void* pointer) noexcept;
+
+ private:
+  struct Pool {
+    bool held = true;
+    bool abandoned = false;
+    std::size_t segments = 0;
+    std::weak_ptr<Tenant> tenant;
+    std::set<CUstream> streams;   // that it was used or captured on
+    std::set<CUstream> replayed;  // that all its segments are recorded on
+  };
+
+  struct Segment {
+    Loan loan;
+    Key pool;
+    bool of_device_pool;
+  };
+
+  struct Open {
+    Key key;
+    torch::StreamFilter filter;
+  };
+
+  static void* AllocateSegment(std::size_t nbytes, int gpu, CUstream stream);
+  // Null if PyTorch has no such pool.
+  static std::optional<int> CountHolds(Key key);
+  bool IsOpen(Key key);
+  void DropWorkspaces();
+
+  std::recursive_mutex creating_;
+  std::shared_ptr<void> source_;  // guarded by `creating_`, and kept for good
+  std::mutex mutex_;              // never held while an allocator is called or destroyed
+  std::map<Key, Pool> pools_;
+  std::map<CUdeviceptr, Segment> segments_;
+  std::vector<Open> open_;  // innermost last
+  std::set<CUstream> retired_;
+  std::atomic<bool> any_open_ = false;
+  std::atomic<bool> any_dead_ = false;       // a pool that nobody holds has segments
+  std::atomic<bool> sweep_refused_ = false;  // until a pool ends
+};
+
+// While it lives, this thread's calls cannot ruin another thread's capture. PyTorch's allocator
+// waits on events, and is left corrupt if that fails.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { TorchDriver().ThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { TorchDriverIfLoaded()->ThreadExchangeStreamCaptureMode.Release(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace gpustream

@@ -1,0 +1,106 @@
+// All that the core assumes of PyTorch's C++ side, which promises nothing between releases.
+//
+// Linking against PyTorch would tie a build to one release, so each piece is found by its mangled
+// name, which spells out its parameters. A piece that is not there is null, and never called.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace gpustream::torch {
+
+// c10's types, member for member.
+using Gpu = signed char;
+using PoolId = std::pair<unsigned long long, unsigned long long>;
+using Deleter = void (*)(void*);
+using StreamFilter = std::function<bool(CUstream)>;
+
+struct Device {
+  static constexpr std::int8_t kCuda = 1;
+  std::int8_t type;
+  Gpu index;
+};
+
+struct Stream {
+  Device device;
+  std::int64_t id;
+};
+
+struct DataPtr {
+  void* data;
+  std::unique_ptr<void, Deleter> owner;
+  Device device;
+};
+
+struct CheckpointDelta {
+  std::vector<void*> freed;
+  std::vector<DataPtr> allocated;
+};
+
+// Virtual methods of c10's CUDAAllocator. The first parameter is `this`.
+struct Methods {
+  DataPtr (*allocate)(void*, std::size_t) = nullptr;
+  void* (*raw_alloc)(void*, std::size_t) = nullptr;
+  void* (*raw_alloc_with_stream)(void*, std::size_t, CUstream) = nullptr;
+  void (*raw_delete)(void*, void*) = nullptr;
+  Deleter (*raw_deleter)(void*) = nullptr;
+  void (*record_stream)(void*, const DataPtr&, Stream) = nullptr;
+  void (*empty_cache)(void*, PoolId) = nullptr;
+  void (*hold_pool)(void*, Gpu, PoolId, std::shared_ptr<void> segment_source) = nullptr;
+  int (*count_pool_holds)(void*, Gpu, PoolId) = nullptr;
+  void (*begin_pool)(void*, Gpu, PoolId, StreamFilter) = nullptr;
+  void (*end_pool)(void*, Gpu, PoolId) = nullptr;
+  void (*release_pool)(void*, Gpu, PoolId) = nullptr;
+  CheckpointDelta (*restore_pool)(void*, Gpu, std::shared_ptr<void> state) = nullptr;
+  // The rest works without these two.
+  void (*cache_info)(void*, Gpu, std::size_t* largest) = nullptr;
+  int (*copy_async)(void*, void* target, int target_gpu, const void* source, int source_gpu,
+                    std::size_t, CUstream, bool are_peers) = nullptr;
+};
+
+// PyTorch's caching allocator, with the methods that it was built with.
+struct Native : Methods {
+  void* self = nullptr;
+};
+
+// Finds and checks every piece, without starting CUDA. Returns the names of those that are missing:
+// "allocator", "cache_info", "copy_async", "out_of_memory", "profiler" and "workspaces". Symbols
+// that contain `hidden` count as absent, for tests. `release` is like "2.11".
+std::vector<std::string> Inspect(const std::string& release, const std::string& hidden);
+
+// Null unless Inspect found the allocator. All that follows needs it, but for the last function.
+const Native* FindNative() noexcept;
+// From now on PyTorch calls these in place of its own, where they are not null.
+void Replace(const Methods& hooks);
+
+Gpu CurrentGpu();
+CUstream CurrentStream(Gpu gpu);
+CUstream HandleOf(Stream stream);
+
+// What a pool asks for its segments.
+std::shared_ptr<void> MakeSegmentSource(
+    std::function<void*(std::size_t, int, CUstream)> allocate,
+    std::function<void(void*, std::size_t, int, CUstream)> free);
+// Calls on PyTorch's own CUDA runtime. Malloc returns null if the card is full.
+void* RuntimeMalloc(std::size_t nbytes);
+void RuntimeFree(void* pointer) noexcept;
+int RuntimeCopyToPeer(void* target, int target_gpu, const void* source, int source_gpu,
+                      std::size_t nbytes, CUstream stream);
+
+// These do nothing if their piece is missing. A free has a negative size.
+void ReportToProfiler(void* pointer, std::int64_t nbytes, std::size_t in_use_bytes, Gpu gpu);
+void DropBlasWorkspaces(CUstream stream);
+
+// Throws PyTorch's c10::OutOfMemoryError, which Python sees as torch.OutOfMemoryError and which
+// its cuDNN code catches to try a smaller workspace. If this process has no PyTorch that exports
+// the type, it throws our own error with the same text, which PyTorch makes a RuntimeError.
+[[noreturn]] void ThrowOutOfMemory(const std::string& cause);
+
+}  // namespace gpustream::torch

@@ -1,0 +1,101 @@
+#include "interop/torch_usage.hpp"
+
+#include <string>
+
+#include "memory/size_text.hpp"
+
+namespace gpustream {
+
+TorchUsage& TorchUsage::Get() {
+  static TorchUsage& usage = *new TorchUsage;  // PyTorch frees from its static destructors
+  return usage;
+}
+
+void TorchUsage::CheckLimit(const Driver& driver, int gpu, std::size_t nbytes) {
+  if (!has_limit_) return;
+  const auto [held_bytes, limit_bytes] = With(driver, gpu, [](const GpuUsage& usage) {
+    return std::pair(usage.all.bytes.current, usage.limit_bytes);
+  });
+  if (nbytes <= limit_bytes - std::min(limit_bytes, held_bytes)) return;
+  throw OutOfMemoryError("Tried to allocate " + SizeText(nbytes) + ". PyTorch has " +
+                         SizeText(held_bytes) + " in use on GPU " + std::to_string(gpu) +
+                         ", and its per-process memory fraction allows " + SizeText(limit_bytes) +
+                         ".");
+}
+
+void TorchUsage::SetLimit(const Driver& driver, int gpu, std::size_t limit_bytes) {
+  With(driver, gpu, [&](GpuUsage& usage) { usage.limit_bytes = limit_bytes; });
+  has_limit_ = true;
+}
+
+TorchUsage::Charge TorchUsage::Add(const Driver& driver, int gpu, Account* device,
+                                   std::size_t nbytes, bool is_segment) {
+  const std::lock_guard lock(mutex_);
+  return AddLocked(driver, gpu, {.device = device, .nbytes = nbytes, .is_segment = is_segment});
+}
+
+void TorchUsage::Remove(const Charge& charge) noexcept {
+  const std::lock_guard lock(mutex_);
+  RemoveLocked(charge);
+}
+
+void TorchUsage::AddTensor(const Driver& driver, int gpu, void* pointer, std::size_t nbytes,
+                           Deleter deleter) {
+  const std::lock_guard lock(mutex_);
+  Tensor& tensor = tensors_[pointer];
+  RemoveLocked(tensor.charge);  // of an earlier one that PyTorch freed behind our back
+  tensor = {nbytes == 0 ? Charge{} : AddLocked(driver, gpu, {.nbytes = nbytes}), deleter};
+}
+
+TorchUsage::Deleter TorchUsage::FindTensor(void* pointer) {
+  const std::lock_guard lock(mutex_);
+  const auto found = tensors_.find(pointer);
+  return found == tensors_.end() ? nullptr : found->second.deleter;
+}
+
+TorchUsage::Deleter TorchUsage::RemoveTensor(void* pointer) noexcept {
+  const std::lock_guard lock(mutex_);
+  const auto tensor = tensors_.extract(pointer);
+  if (tensor.empty()) return nullptr;
+  RemoveLocked(tensor.mapped().charge);
+  return tensor.mapped().deleter;
+}
+
+void TorchUsage::NoteEscape(const Driver& driver, int gpu, std::size_t nbytes) {
+  With(driver, gpu, [&](GpuUsage& usage) { WarnOnce(usage, gpu, usage.escaped_bytes + nbytes); });
+}
+
+TorchUsage::Charge TorchUsage::AddLocked(const Driver& driver, int gpu, Charge charge) {
+  constexpr std::size_t kAlignment = 512;  // both allocators pad to it
+  GpuUsage& usage = gpus_[{&driver, gpu}];
+  charge.gpu = &usage;
+  charge.nbytes = (charge.nbytes + kAlignment - 1) / kAlignment * kAlignment;
+  for (Account* account :
+       {&usage.all, charge.device != nullptr ? charge.device : &usage.uncapped}) {
+    account->bytes.Add(charge.nbytes);
+    account->blocks.Add(1);
+  }
+  if (charge.device != nullptr && charge.is_segment) usage.segment_bytes.Add(charge.nbytes);
+  charge.escaped = charge.device == nullptr && open_blocks > 0;
+  if (charge.escaped) WarnOnce(usage, gpu, usage.escaped_bytes += charge.nbytes);
+  return charge;
+}
+
+void TorchUsage::RemoveLocked(const Charge& charge) noexcept {
+  if (charge.gpu == nullptr) return;
+  GpuUsage& usage = *charge.gpu;
+  for (Account* account :
+       {&usage.all, charge.device != nullptr ? charge.device : &usage.uncapped}) {
+    account->bytes.current -= charge.nbytes;
+    --account->blocks.current;
+  }
+  if (charge.device != nullptr && charge.is_segment) usage.segment_bytes.current -= charge.nbytes;
+  if (charge.escaped) usage.escaped_bytes -= charge.nbytes;
+}
+
+void TorchUsage::WarnOnce(GpuUsage& usage, int gpu, std::size_t escaped_bytes) const noexcept {
+  if (escaped_bytes <= kEscapeWorthAWarning || std::exchange(usage.warned, true)) return;
+  if (const EscapeHandler handler = on_escape_) handler(gpu, escaped_bytes);
+}
+
+}  // namespace gpustream

@@ -1,0 +1,106 @@
+// How much PyTorch holds: for its statistics, its memory fraction and the warning about escapes.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+
+#include "driver/driver.hpp"
+
+namespace gpustream {
+
+// One of PyTorch's statistics. What it calls "freed" is `total - current`.
+struct Tally {
+  std::size_t current = 0;
+  std::size_t peak = 0;
+  std::size_t total = 0;
+
+  void Add(std::size_t amount) noexcept {
+    current += amount;
+    total += amount;
+    peak = std::max(peak, current);
+  }
+};
+
+// Guarded by TorchUsage.
+struct Account {
+  Tally bytes;
+  Tally blocks;
+};
+
+struct GpuUsage {
+  Account all;
+  Account uncapped;
+  Tally segment_bytes;  // under caps, and among PyTorch's own reserved bytes too
+  std::size_t limit_bytes = SIZE_MAX;
+  std::size_t escaped_bytes = 0;  // uncapped, allocated while a block was open, and still live
+  bool warned = false;
+};
+
+class TorchUsage {
+ public:
+  using Deleter = void (*)(void*);
+  // Called under a lock, from any thread.
+  using EscapeHandler = void (*)(int gpu, std::size_t nbytes) noexcept;
+
+  // An amount that is counted somewhere, and is handed back to stop that.
+  struct Charge {
+    GpuUsage* gpu = nullptr;
+    Account* device = nullptr;  // null if it is uncapped
+    std::size_t nbytes = 0;
+    bool is_segment = false;
+    bool escaped = false;
+  };
+
+  static constexpr std::size_t kEscapeWorthAWarning = std::size_t{64} << 20;
+
+  static TorchUsage& Get();
+
+  // Throws OutOfMemoryError if `nbytes` more would pass the GPU's memory fraction.
+  void CheckLimit(const Driver& driver, int gpu, std::size_t nbytes);
+  Charge Add(const Driver& driver, int gpu, Account* device, std::size_t nbytes, bool is_segment);
+  void Remove(const Charge& charge) noexcept;
+
+  // A tensor of PyTorch's own allocator, with what frees it. `nbytes` is 0 if its segment counts.
+  void AddTensor(const Driver& driver, int gpu, void* pointer, std::size_t nbytes, Deleter deleter);
+  Deleter FindTensor(void* pointer);
+  Deleter RemoveTensor(void* pointer) noexcept;
+
+  // Runs `use` on the GPU's figures, under the lock that guards every Account.
+  template <typename Use>
+  auto With(const Driver& driver, int gpu, Use&& use) {
+    const std::lock_guard lock(mutex_);
+    return use(gpus_[{&driver, gpu}]);
+  }
+  void SetLimit(const Driver& driver, int gpu, std::size_t limit_bytes);
+
+  void SetEscapeHandler(EscapeHandler handler) noexcept { on_escape_ = handler; }
+  // Another library has taken `nbytes` outside the caps while a block was open.
+  void NoteEscape(const Driver& driver, int gpu, std::size_t nbytes);
+
+  std::atomic<int> open_blocks = 0;
+
+ private:
+  struct Tensor {
+    Charge charge;
+    Deleter deleter = nullptr;
+  };
+
+  Charge AddLocked(const Driver& driver, int gpu, Charge charge);
+  static void RemoveLocked(const Charge& charge) noexcept;
+  void WarnOnce(GpuUsage& usage, int gpu, std::size_t escaped_bytes) const noexcept;
+
+  std::mutex mutex_;  // held for a few additions, and never while anything else is called
+  std::map<std::pair<const Driver*, int>, GpuUsage> gpus_;  // never erased from
+  std::unordered_map<void*, Tensor> tensors_;
+  std::atomic<bool> has_limit_ = false;
+  std::atomic<EscapeHandler> on_escape_ = nullptr;
+};
+
+}  // namespace gpustream

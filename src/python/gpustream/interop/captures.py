@@ -1,0 +1,119 @@
+"""Memory for CUDA graphs that CuPy allocates in, whichever library began the capture.
+
+A graph keeps the addresses that it was captured with. So what is allocated during a capture is
+reused only by that capture, on the same stream, and is held for as long as the graph lives.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from gpustream.interop.blocks import block_on
+
+if TYPE_CHECKING:
+    from gpustream._core import GraphBlock, Lender, _AnyStream
+
+__all__: list[str] = []
+
+_T = TypeVar("_T")
+_ALIGNMENT = 512
+
+
+class Arena:
+    """What one device has lent on one stream during one capture."""
+
+    def __init__(self, lender: Lender, stream: _AnyStream) -> None:
+        self._lender = weakref.ref(lender)  # a graph must not keep its device open
+        self._stream = stream
+        self._blocks: list[GraphBlock] = []
+        self._free: dict[int, list[GraphBlock]] = {}
+        self._launched_on: set[int] = set()
+
+    def lend(self, lender: Lender, nbytes: int) -> Piece:
+        size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        for fit in sorted(each for each in list(self._free) if size <= each <= 2 * size):
+            if self._free[fit]:
+                return Piece(self, self._free[fit].pop(), fit)
+        block = lender.lend_to_graph(size)
+        self._blocks.append(block)
+        return Piece(self, block, size)
+
+    def take_back(self, block: GraphBlock, size: int) -> None:
+        self._free.setdefault(size, []).append(block)
+
+    def is_capturing(self) -> bool:
+        lender = self._lender()
+        return lender is not None and lender.is_capturing(self._stream)
+
+    def note_launch(self, stream: _AnyStream) -> None:
+        """The memory goes back only after what `stream` has queued by then."""
+        handle = stream.__cuda_stream__()[1]
+        if handle not in self._launched_on:
+            self._launched_on.add(handle)
+            for block in self._blocks:
+                block.record_stream(stream)
+
+
+class Piece:
+    """An array's hold on a block. When it goes, the capture may have the block again."""
+
+    __slots__ = ("_arena", "_block", "_size", "ptr")
+
+    def __init__(self, arena: Arena, block: GraphBlock, size: int) -> None:
+        self._arena = weakref.ref(arena)  # an array that outlives its graph keeps one block
+        self._block, self._size, self.ptr = block, size, block.ptr
+
+    def __del__(self) -> None:
+        if (arena := self._arena()) is not None:
+            arena.take_back(self._block, self._size)
+
+
+_lock = threading.RLock()
+_open: dict[tuple[int, int], Arena] = {}
+_of_unseen_graphs: list[Arena] = []  # kept for good, as nothing will say when those graphs go
+
+
+def lend(lender: Lender, nbytes: int, stream: _AnyStream) -> Piece:
+    """Memory on a stream that is capturing."""
+    key = id(lender), stream.__cuda_stream__()[1]
+    with _lock:
+        if key not in _open:
+            _open[key] = Arena(lender, stream)
+        arena = _open[key]
+    return arena.lend(lender, nbytes)
+
+
+def before_capture(gpu: int, stream: _AnyStream, stacklevel: int) -> None:
+    _of_unseen_graphs.extend(_take_ended())
+    if (block := block_on(gpu)) is None:
+        return
+    resources = block.resources
+    resources.lender.prepare_for_capture()
+    if resources.context is not resources.card.context and not resources.lender.made(stream):
+        warnings.warn(
+            f"this graph is captured on a stream that is not {block.device.name}'s, so its kernels "
+            "may leave the device's SM partition wherever it is replayed. Capture on the block's "
+            "stream: torch.cuda.graph(graph, stream=torch.cuda.current_stream()), or "
+            "cupy.cuda.get_current_stream().begin_capture().",
+            RuntimeWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
+def end_capture(end: Callable[[], _T]) -> tuple[_T, list[Arena]]:
+    """Run the call that ends a capture. Its graph has to keep the arenas that come back."""
+    _of_unseen_graphs.extend(_take_ended())
+    try:
+        result = end()
+    finally:
+        arenas = _take_ended()
+    return result, arenas
+
+
+def _take_ended() -> list[Arena]:
+    with _lock:
+        return [_open.pop(key) for key, arena in list(_open.items()) if not arena.is_capturing()]

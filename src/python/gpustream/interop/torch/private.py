@@ -1,0 +1,119 @@
+"""All that the package assumes of PyTorch's private side, which may change in any release.
+
+Its C++ pieces are in the core's `interop/torch_private.cpp`. Each piece is looked for before it is
+used. A release that lacks one loses what `LOST` says, and `install()` warns.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from gpustream.interop.adapter import release_of
+from gpustream.runtime.core import core
+
+__all__: list[str] = []
+
+OLDEST = (2, 11)
+
+# PyTorch's public functions look these up at each call, so names imported earlier follow too.
+_FUNCTIONS = {
+    "stats": ("_C._cuda_memoryStats", "_C._accelerator_getDeviceStats"),
+    "reset_peaks": ("_C._cuda_resetPeakMemoryStats", "_C._accelerator_resetPeakStats"),
+    "reset_totals": (
+        "_C._cuda_resetAccumulatedMemoryStats",
+        "_C._accelerator_resetAccumulatedStats",
+    ),
+    "memory_info": ("_C._cudart.cudaMemGetInfo", "_C._accelerator_getMemoryInfo"),
+    "empty_cache": ("_C._cuda_emptyCache", "_C._accelerator_emptyCache"),
+    "snapshot": ("_C._cuda_memorySnapshot",),
+    "history": ("_C._cuda_record_memory_history",),
+    "fraction": ("_C._cuda_setMemoryFraction",),
+    "share": ("UntypedStorage._share_cuda_",),
+    "change_allocator": ("_C._cuda_changeCurrentAllocator",),
+}
+
+LOST = {
+    "allocator": (
+        "its own allocator cannot be extended, so gpustream replaces it: tensors are capped, but "
+        "memory statistics, cudnn.benchmark, CUDA graphs that allocate, MemPools and CUDA IPC raise"
+    ),
+    "out_of_memory": "passing a cap raises RuntimeError, and not torch.OutOfMemoryError",
+    "cache_info": "cudnn.benchmark may try workspaces that do not fit under a cap",
+    "copy_async": "capped memory cannot be copied between GPUs that are not peers",
+    "profiler": "the profiler does not see capped memory",
+    "workspaces": "cuBLAS's workspaces stay after close(), and keep a partition's SMs",
+    "stats": "memory statistics may leave capped memory out; read device.memory_stats()",
+    "reset_peaks": "peaks may not be reset; call device.reset_peak_stats()",
+    "reset_totals": "accumulated statistics may not be reset",
+    "memory_info": "mem_get_info() may describe the card and not the cap",
+    "empty_cache": "empty_cache() may not shrink a growing device; call device.trim()",
+    "snapshot": "memory snapshots leave capped tensors out",
+    "history": "the memory history leaves capped tensors out",
+    "fraction": "set_per_process_memory_fraction() does not count capped tensors",
+    "share": "sending a capped tensor to another process fails with PyTorch's own error",
+    "change_allocator": "a later change_current_allocator() would remove the caps",
+}
+
+#: Tests set it to a part of a symbol's name, to stand for a release that lacks the symbol.
+hidden_symbol = ""
+
+
+@functools.cache
+def missing_native_pieces(torch: Any) -> list[str]:
+    """The keys of `LOST` for what this release's C++ side lacks. CUDA is not started."""
+    if release_of(torch) < OLDEST:
+        return ["allocator"]
+    return core.inspect_torch("{}.{}".format(*release_of(torch)), hidden_symbol)
+
+
+def wrap(torch: Any, piece: str, wrapper: Callable[..., Any]) -> bool:
+    """Have `wrapper(original, ...)` called for a piece's functions. False if one is gone."""
+    found = [_wrap_function(torch, path, wrapper) for path in _FUNCTIONS[piece]]
+    return all(found)
+
+
+def unwrapped_stats(torch: Any, gpu: int) -> dict[str, Any]:
+    """PyTorch's own allocator's statistics. Empty before CUDA starts, and if there are none."""
+    function = _find(torch, _FUNCTIONS["stats"][0])
+    if function is None or not torch.cuda.is_initialized():
+        return {}
+    stats: dict[str, Any] = getattr(function, "__wrapped__", function)(gpu)
+    return stats
+
+
+def is_transformers_warming_up() -> bool:
+    """Whether transformers is the one that asks for the memory's size, a few calls up.
+
+    It then allocates as much as the weights, but at most that size less 1.2 GiB, and fails on the
+    negative number that a smaller cap would give.
+    """
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
+    return any(frame.f_code.co_name == "caching_allocator_warmup" for frame, _ in callers)
+
+
+def sparse_coo_parts(tensor: Any) -> tuple[Any, Any]:
+    """The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def _wrap_function(torch: Any, path: str, wrapper: Callable[..., Any]) -> bool:
+    original = _find(torch, path)
+    if original is None:
+        return False
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    owner, _, name = path.rpartition(".")
+    setattr(_find(torch, owner), name, wrapped)
+    return True
+
+
+def _find(torch: Any, path: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
