@@ -1,0 +1,101 @@
+"""What PyTorch's calls cost under install(), beside PyTorch's own allocator.
+
+    build/libraries/torch-newest/bin/python tests/standin/run.py benchmarks/torch_cost.py
+
+It runs on a GPU where there is one, and otherwise on the stand-in. install() is for good, so the
+peer is a second process, and the two take short rounds in turn. Each time is the best round's CPU
+time. The exit code is 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import random
+import sys
+import time
+import timeit
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+import gpustream
+
+ROUNDS, CALLS, MIB = 150, 1000, 1 << 20
+EMPTY = "torch.empty(1024, device=cuda)"
+# What is timed: the statement, the block around it, and the most that it may cost over the peer's.
+CASES = {
+    "torch.empty in a block": (EMPTY, "block()", 1.0),
+    "torch.empty outside": (EMPTY, "nothing()", None),
+    "entering and leaving": ("with block(): pass", "nothing()", 1.5),
+}
+MOST_UNCAPPED = 1.05
+
+
+def uncapped_bytes() -> int:
+    """What the card gives for 170 large tensors, and then a seeded churn of all sizes."""
+    sizes, free_before = random.Random(0), torch.cuda.mem_get_info()[0]
+    live = [torch.empty(100 * MIB, dtype=torch.uint8, device="cuda") for _ in range(170)]
+    for _ in range(2000):
+        nbytes = int(2 ** sizes.uniform(10, 28))
+        live.append(torch.empty(nbytes, dtype=torch.uint8, device="cuda"))
+        live.pop(sizes.randrange(len(live)))
+    return free_before - torch.cuda.mem_get_info()[0]
+
+
+def serve(requests: Connection, installs: bool) -> None:
+    names: dict[str, Any] = {"torch": torch, "nothing": contextlib.nullcontext}
+    if installs:
+        gpustream.interop.torch.install()
+        device = gpustream.Runtime([gpustream.Slice("256MiB")])[0]
+        names["block"] = lambda: device.use()
+    else:
+        stream = torch.cuda.Stream()
+        names["block"] = lambda: torch.cuda.stream(stream)
+    names["cuda"] = torch.device("cuda")
+    while (case := requests.recv()) in CASES:
+        statement, around, _ = CASES[case]
+        with eval(around, names):
+            seconds = timeit.timeit(statement, number=CALLS, globals=names, timer=time.thread_time)
+        requests.send(seconds / CALLS)
+    requests.send(uncapped_bytes())
+
+
+def ask(worker: Connection, request: str) -> float:
+    worker.send(request)
+    answer: float = worker.recv()
+    return answer
+
+
+def report(name: str, ours: float, peer: float, unit: str, most: float | None) -> bool:
+    met = most is None or round(ours / peer, 2) <= most
+    target = "" if most is None else f", target {most:.2f}" + ("" if met else ": MISSED")
+    print(f"{name:24} {ours:9.2f} against {peer:9.2f} {unit:3}  {ours / peer:.2f} x{target}")
+    return met
+
+
+def main() -> int:
+    forks, workers, processes = multiprocessing.get_context("fork"), [], []
+    for installs in (True, False):
+        near, far = forks.Pipe()
+        processes.append(forks.Process(target=serve, args=(far, installs), daemon=True))
+        processes[-1].start()
+        far.close()
+        workers.append(near)
+    print(f"PyTorch {torch.__version__}: gpustream against PyTorch alone")
+    met = []
+    for case, (_, _, most) in CASES.items():
+        rounds = [[ask(worker, case) for worker in workers] for _ in range(ROUNDS)]
+        ours, peer = (min(times) * 1e6 for times in zip(*rounds, strict=True))
+        met.append(report(case, ours, peer, "us", most))
+    taken = []
+    for worker, process in zip(workers, processes, strict=True):
+        taken.append(ask(worker, "memory") / MIB)
+        process.join()  # which gives the card back before the next one measures
+    met.append(report("memory outside the caps", taken[0], taken[1], "MiB", MOST_UNCAPPED))
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

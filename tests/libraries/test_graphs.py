@@ -1,0 +1,216 @@
+"""CUDA graphs whose memory is under a cap. Captured copies move real bytes."""
+
+import contextlib
+import gc
+
+import pytest
+
+from gpustream import Runtime, Slice
+from libraries.arrays import bytes_in, filled
+from libraries.tensors import in_use_mib, multiply, take
+from support import MIB, busy
+
+OLD, NEW, OTHER = 1, 2, 9
+pytestmark = pytest.mark.route("install")
+on_each_stream = pytest.mark.parametrize("own_stream", [True, False], ids=["ours", "the library's"])
+
+
+def capture(library, work, own_stream=True):
+    """A graph of `work()`, as the call that replays it on the current stream."""
+    with contextlib.nullcontext() if own_stream else library.on_its_own_stream():
+        if library.name == "cupy":
+            return library.capture(work)
+        graph = library.module.cuda.CUDAGraph()
+        with library.module.cuda.graph(graph, stream=library.current_stream()):
+            work()
+        return graph.replay
+
+
+def copy_by_way_of_a_temporary(library, target, source):
+    def work():
+        temporary = library.empty(40)[:MIB]
+        library.copy(temporary, source)
+        library.copy(target, temporary)
+        addresses.append(library.address(temporary))
+
+    addresses = []
+    return work, addresses
+
+
+@on_each_stream
+def test_a_graphs_memory_is_charged_and_its_own_until_the_graph_goes(
+    library, gpu, charged, own_stream
+):
+    source, target, other = (filled(library, byte) for byte in (NEW, OLD, OTHER))
+    work, addresses = copy_by_way_of_a_temporary(library, target, source)
+    with gpu["serve"].use(library.name):
+        replay = capture(library, work, own_stream)
+        assert charged() == [40, 0]
+        # Filling the cap around holes takes every page that can be taken.
+        pieces = [library.empty(46) for _ in range(10)]
+        del pieces[::2]
+        pieces.append(library.empty(230))
+        for piece in pieces:
+            assert not 0 <= addresses[0] - library.address(piece) < piece.nbytes
+            library.copy(piece[:MIB], other)
+        replay()
+        assert bytes_in(library, target) == {NEW}
+        assert all(bytes_in(library, piece[:MIB]) == {OTHER} for piece in pieces)
+    del replay, pieces, piece
+    assert charged() == [0, 0]
+
+
+def test_a_capture_reuses_what_it_frees(library, gpu, charged):
+    x = filled(library, NEW)
+    with gpu["serve"].use(library.name):
+        replay = capture(
+            library, lambda: [library.copy(library.empty(200)[:MIB], x) for _ in "abc"]
+        )
+    assert charged() == [200, 0]
+    del replay
+
+
+@on_each_stream
+def test_a_capture_stops_at_the_cap(library, gpu, charged, own_stream):
+    def work():
+        with pytest.raises(library.out_of_memory, match=r"\(serve\) cannot allocate"):
+            library.empty(600)
+        library.copy(library.empty(1), source)
+
+    source = filled(library, NEW)
+    with gpu["serve"].use(library.name):
+        library.empty(512)  # all of the cap is on the device's stream when the capture begins
+        capture(library, work, own_stream)()
+    assert charged() == [0, 0]
+
+
+def test_the_memory_returns_only_after_the_last_replay(library, gpu):
+    serve, batch = gpu.devices
+    source, target, other = (filled(library, byte) for byte in (NEW, OLD, OTHER))
+    work, addresses = copy_by_way_of_a_temporary(library, target, source)
+    with serve.use(library.name):
+        replay = capture(library, work)
+    with busy(gpu, batch.stream):
+        with batch.use(library.name):
+            replay()
+        del replay
+        gc.collect()
+        with serve.use(library.name):
+            successors = [library.empty(40) for _ in range(3)]
+            for each in successors:
+                library.copy(each[:MIB], other)
+        assert addresses[0] not in map(library.address, successors)
+    assert bytes_in(library, target) == {NEW}
+    with serve.use(library.name):
+        assert all(bytes_in(library, each[:MIB]) == {OTHER} for each in successors)
+
+
+def test_an_output_outlives_its_graph(library, gpu, charged):
+    source, outputs = filled(library, NEW), []
+
+    def work():
+        outputs.append(library.empty(30))
+        library.copy(outputs[0][:MIB], source)
+        library.empty(100)
+
+    with gpu["serve"].use(library.name):
+        capture(library, work)()
+        assert (charged(), bytes_in(library, outputs[0][:MIB])) == ([30, 0], {NEW})
+    outputs.clear()
+    assert charged() == [0, 0]
+
+
+def test_leaving_the_partition_warns(library):
+    source = filled(library, NEW)
+    with Runtime([Slice("256MiB", sms=16)]) as runtime, runtime[0].use(library.name):
+        capture(library, lambda: library.copy(library.empty(1), source))
+        with pytest.warns(RuntimeWarning, match="may leave the device's SM partition"):
+            capture(library, lambda: library.copy(library.empty(1), source), own_stream=False)
+
+
+def test_cupys_graph_is_still_a_graph(cupy, gpu):
+    with gpu["serve"].use("cupy"):
+        stream = cupy.cuda.get_current_stream()
+        stream.begin_capture()
+        cupy.zeros(8)
+        graph = stream.end_capture()
+    assert isinstance(graph, cupy.cuda.Graph)
+    assert graph.graphExec != 0
+
+
+def test_cupy_allocates_inside_pytorchs_capture(torch, cupy, gpu, charged):
+    graph = torch.cuda.CUDAGraph()
+    with gpu["serve"].use(), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        cupy.zeros(30 * MIB, "uint8")
+    graph.replay()
+    assert charged() == [30, 0]
+    graph.reset()
+    assert charged() == [0, 0]
+
+
+def test_graphs_that_share_a_pool_are_charged_once(torch, gpu, charged):
+    graphs = [torch.cuda.CUDAGraph() for _ in range(3)]
+    with gpu["serve"].use("torch"):
+        for index, graph in enumerate(graphs):
+            with torch.cuda.graph(graph, pool=graphs[0].pool() if index else None):
+                take(torch, 300).zero_()
+    del graphs[0], graph
+    assert charged() == [300, 0]
+    graphs.clear()
+    assert charged() == [0, 0]
+
+
+def test_the_block_pays_whichever_stream_captures(torch, gpu, charged):
+    with gpu["batch"].use("torch"):
+        stream = torch.cuda.current_stream()
+    graph = torch.cuda.CUDAGraph()
+    with gpu["serve"].use("torch"), torch.cuda.graph(graph, stream=stream):
+        take(torch, 30).zero_()
+    assert charged() == [30, 0]
+
+
+def test_a_capture_outside_any_block_is_uncapped(torch, gpu, charged):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        take(torch, 1200).zero_()
+    graph.replay()
+    assert charged() == [0, 0]
+
+
+def test_a_workspace_that_a_capture_made_goes_with_its_graph(torch, gpu, charged):
+    graph = torch.cuda.CUDAGraph()
+    multiply(torch)
+    with gpu["serve"].use("torch"), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        multiply(torch)
+    del graph
+    assert charged() == [0, 0]
+
+
+def test_graphed_callables_charge_forward_and_backward(torch, gpu):
+    class Wasteful(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x * 2
+
+        @staticmethod
+        def backward(_, gradient):
+            take(torch, 200).zero_()  # in autograd's thread, which is in no block
+            return gradient * 2
+
+    with gpu["batch"].use("torch"):
+        x = torch.ones(8, device="cuda", requires_grad=True)
+        graphed = torch.cuda.make_graphed_callables(Wasteful.apply, (x,))
+        graphed(x).sum().backward()
+        torch.testing.assert_close(x.grad.cpu(), torch.full((8,), 2.0))
+    assert 200 <= in_use_mib(gpu["batch"]) < 210
+
+
+@pytest.mark.route("pool")
+def test_without_install_a_graph_is_charged_too(torch, gpu, charged):
+    graph = torch.cuda.CUDAGraph()
+    with gpu["serve"].use("torch"), torch.cuda.graph(graph):
+        take(torch, 100).zero_()
+    graph.replay()
+    assert 100 <= charged()[0] <= 102
+    del graph
+    assert charged()[0] <= 2
