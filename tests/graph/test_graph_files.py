@@ -17,10 +17,10 @@ META_TEXT = f"""meta_info_def {{ tags: "serve" tensorflow_version: "}} graph_def
 graph_def: {{\n{TEXT}}}
 collection_def {{ value {{ any_list {{ value {{ [type.googleapis.com/a.B] < c: 1 > }} }} }} }}
 """
-SIGNATURES = b"\x2a\x05\x0a\x03key"  # a field of MetaGraphDef that is not in our schema
+ASSETS = b"\x32\x05\x0a\x03key"  # a field of MetaGraphDef that is not in our schema
 FORMS = {
     "binary": GRAPH.SerializeToString(),
-    "meta": META.SerializeToString() + SIGNATURES,
+    "meta": META.SerializeToString() + ASSETS,
     "saved-model": SavedModel(saved_model_schema_version=1, meta_graphs=[META]).SerializeToString(),
     "saved-model-unversioned": SavedModel(meta_graphs=[META]).SerializeToString(),
     "windows-text": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -82,7 +82,7 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
 
 @pytest.mark.parametrize(
     ("form", "name", "other_name", "kept"),
-    [("meta", "a.pb", "a.pbtxt", SIGNATURES), ("meta-text", "a.pbtxt", "a.pb", b"a.B] < c: 1 >")],
+    [("meta", "a.pb", "a.pbtxt", ASSETS), ("meta-text", "a.pbtxt", "a.pb", b"a.B] < c: 1 >")],
 )
 def test_what_stands_around_a_graph_survives_a_rewrite(form, name, other_name, kept, tmp_path):
     file = read_graph_file(FORMS[form])

@@ -158,3 +158,56 @@ def test_saved_models_are_read_in_both_forms(tf, tmp_path):
 
 def test_the_example_loads_in_tensorflow(tf):
     assert imported(tf, load_graph(RANKER)).get_tensor_by_name("scores:0").shape[1] == 1024
+
+
+@pytest.mark.parametrize("index", range(5))
+def test_a_generated_model_gets_tensorflows_verdict_and_runs_once_cleared(tf, cli, index, tmp_path):
+    generator = runpy.run_path(str(ROOT / "tests" / "graph" / "model_generator.py"))
+    model = generator["write_model"]("live", index, tmp_path / "model")
+    outcome = cli("place", model, "--gpu", "none")
+    assert outcome.code == (generator["verdict"](model, 0, "") is not None)
+    cleared = tmp_path / ("cleared" if model.is_dir() else "cleared.pb")
+    assert cli("strip", model, "--clear-devices", "-o", cleared).code == 0
+    assert generator["verdict"](cleared, 0, "") is None
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_cleared_model_loads_and_computes_the_same(tf, cli, as_text, tmp_path):
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    (tmp_path / "words.txt").write_text("a\nb\n")
+    module = tf.Module()
+    module.weight = tf.Variable([2.0, 3.0])
+    module.table = tf.lookup.StaticHashTable(
+        tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1), 0
+    )
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
+    def serve(words):
+        with tf.device("/job:worker/task:1/device:GPU:0"):
+            return tf.gather(module.weight.read_value(), module.table.lookup(words)) * 10
+
+    module.serve, source, cleared = serve, tmp_path / "model", tmp_path / "cleared"
+    options = tf.saved_model.SaveOptions(experimental_variable_policy="save_variable_devices")
+    tf.saved_model.save(module, str(source), serve, options)
+    data = (source / "saved_model.pb").read_bytes()
+    model = SavedModel.FromString(data)
+    (variable,) = (
+        n.variable for n in model.meta_graphs[0].object_graph_def.nodes if n.variable.name
+    )
+    variable.device = "/job:ps/task:0/device:CPU:0"
+    (source / "saved_model.pb").write_bytes(model.SerializeToString())
+    if as_text:
+        (source / "saved_model.pb").unlink()
+        (source / "saved_model.pbtxt").write_text(str(model))
+    assert cli("place", source, "--gpu", "t4").code == 1
+    assert cli("strip", source, "--clear-devices", "-o", cleared).code == 0
+    assert cli("place", cleared, "--gpu", "t4", "--strict").code == 0
+    assert b"/job:" not in next(cleared.glob("saved_model.*")).read_bytes()
+
+    assert tf.saved_model.load(str(cleared)).serve(["b", "a"]).numpy().tolist() == [30, 20]
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        meta = tf.compat.v1.saved_model.load(session, ["serve"], str(cleared))
+        signature = meta.signature_def["serving_default"]
+        feed = {signature.inputs["words"].name: ["b", "a"]}
+        assert session.run(signature.outputs["output_0"].name, feed).tolist() == [30, 20]

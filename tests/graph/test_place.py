@@ -124,6 +124,8 @@ def test_what_was_not_checked_is_said(caplog):
     graph = recorded_graph("keras-saved-model")
     add(graph, "custom", "MyOp", graph.node[0].name)
     graph.node.add(name="bare", op="Relu", input=["custom"])
+    for call in (node for node in graph.node if "PartitionedCall" in node.op):
+        call.attr["_XlaMustCompile"].b = True
     unknown, malformed, functions = place(graph, plan()).warnings
     assert "unknown to TensorFlow 2.21" in unknown
     assert "MyOp" in unknown

@@ -11,6 +11,7 @@ from gpustream.errors import InputError
 _MAX_LENGTH = 1024
 _MAX_NUMBER = 2**31 - 1
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+_PHYSICAL = re.compile(r"(?:(.+)/|/?)physical_device:(\w+)(:\d+)?")
 _SHORT_TYPES = ("CPU", "GPU", "TPU")  # these may be written without "device:"
 
 
@@ -53,6 +54,10 @@ class DeviceName:
             raise InputError(f"a device name is a string, not {type(name).__name__}")
         if len(name) > _MAX_LENGTH:
             raise InputError(f"{name[:40]!r}... is longer than {_MAX_LENGTH} characters")
+        if meant := logical_spelling(name):
+            raise InputError(
+                f"{name!r} names a physical device, which no op can ask for; write {meant}"
+            )
         try:
             parts = _split(name)
             return cls(
@@ -83,6 +88,12 @@ class DeviceName:
 
     def _set_parts(self) -> dict[str, Any]:
         return {part: value for part, value in vars(self).items() if value is not None}
+
+
+def logical_spelling(name: str) -> str | None:
+    """For "/physical_device:GPU:0", as `list_physical_devices` gives it, "/device:GPU:0"."""
+    physical = _PHYSICAL.fullmatch(name.strip())
+    return physical and f"{physical[1] or ''}/device:{physical[2].upper()}{physical[3] or ''}"
 
 
 def _split(name: str) -> dict[str, str]:

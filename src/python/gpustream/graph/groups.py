@@ -28,6 +28,7 @@ class Group:
     kernels: Priorities  # of the device types that can run every member
     request: DeviceName
     pinned: DeviceName  # the part of the request that a variable or another resource made
+    assigned: bool  # not even soft placement moves it
     device: DeviceName | None = None
 
 
@@ -58,7 +59,8 @@ class Groups:
                 [node],
                 supported,
                 node.request,
-                node.request if makes_resource(node) else ANY_DEVICE,
+                node.request if node.assigned or makes_resource(node) else ANY_DEVICE,
+                node.assigned,
             )
             for node, supported in kernels.items()
         }
@@ -124,6 +126,7 @@ class Groups:
         if len(one.members) < len(other.members):  # so a node moves at most log n times
             one, other = other, one
         one.kernels, one.request, one.pinned = kernels, _overridden(request, pinned), pinned
+        one.assigned |= other.assigned
         one.members += other.members
         self.of.update(dict.fromkeys(other.members, one))
         return None

@@ -7,6 +7,7 @@ JSON object, which is parsed only if a graph has the op:
     out       {name: argument, ...}
     kernels   [[device type, priority, {attribute: allowed values}], ...]
     defaults  {attribute: values}
+    stateful  true, if running the op is more than computing its outputs
 
 An argument is `[&][COUNT*]TYPE`: & marks a reference, COUNT names an attribute, and TYPE is a
 dtype's number or names an attribute that holds one dtype or a list of them.
@@ -20,6 +21,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from gpustream.errors import InputError
 from gpustream.graph import dtypes
 from gpustream.graph.schema import Proto
 
@@ -45,6 +47,7 @@ class Signature:
     attrs: Attrs = field(default_factory=dict)
     missing_attrs: tuple[str, ...] = ()
     known: bool = True
+    stateful: bool = False
 
     def input_type(self, index: int) -> int:
         return _type_at(self.input_types, index)
@@ -66,6 +69,7 @@ class OpDef:
         self._outputs: dict[str, str] = entry.get("out", {})
         self._kernels: list[tuple[str, int, Attrs]] = entry.get("kernels", [])
         self._defaults: Attrs = entry.get("defaults", {})
+        self._stateful: bool = entry.get("stateful", False)
         arguments = [*self._inputs, *self._outputs.values()]
         words = {word for argument in arguments for word in argument.lstrip("&").split("*")}
         words.update(attr for _, _, allowed in self._kernels for attr in allowed)
@@ -85,9 +89,8 @@ class OpDef:
             found = self._priorities(device_type, attrs) or self._priorities("DEFAULT", attrs)
             if found:
                 kernels[device_type] = max(found)
-        return Signature(
-            self.name, kernels, _joined(inputs), _joined(outputs), first_ports, attrs, missing
-        )
+        ports = (_joined(inputs), _joined(outputs), first_ports)
+        return Signature(self.name, kernels, *ports, attrs, missing, stateful=self._stateful)
 
     def unsupported_attrs(self, device_type: str, attrs: Attrs) -> list[str]:
         """The attributes that the nearest kernel rejects. Empty if the type has no kernels."""
@@ -148,6 +151,7 @@ def describe(op_def: Proto) -> dict[str, Any]:
     return {
         "in": [spelt(arg) for arg in op_def.input_arg],
         "out": {arg.name: spelt(arg) for arg in op_def.output_arg},
+        "stateful": op_def.is_stateful,
     }
 
 
@@ -195,11 +199,16 @@ class OpRegistry:
             )
         return self._signatures[key]
 
+    def function_for(self, caller: str, name: str) -> Proto:
+        if name not in self.functions:
+            raise InputError(f"node {caller!r} calls {name!r}, which is not in the graph")
+        return self.functions[name]
+
     def typed(self, op: str, types: list[int]) -> Signature:
         """The signature of an op that passes on tensors of the given types, such as Enter."""
         key = (op, None, *types)
         if key not in self._signatures:
             op_def = self.find(op)
             assert op_def is not None
-            self._signatures[key] = op_def.signature({"T": types, "N": [2]})
+            self._signatures[key] = op_def.signature({"T": types, "dtype": types, "N": [2]})
         return self._signatures[key]

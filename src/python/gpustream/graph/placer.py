@@ -24,11 +24,13 @@ class Placer:
         devices: list[DeviceName],
         soft: bool,
         faults: list[Fault],
+        default: DeviceName | None = None,  # in a function, the device of its call
     ) -> None:
         self.devices = devices
         self.soft = soft
         self.order: list[Node] = []  # in which the nodes were given devices
         self.without_kernel: list[Node] = []
+        self._default = default
         self._device_types = {device.device_type or "": 0 for device in devices}
         self._candidates: dict[tuple[object, ...], list[DeviceName]] = {}
         self._assigned: dict[Node, DeviceName] = {}
@@ -53,6 +55,10 @@ class Placer:
                 self._assign(node, self._device_of_input(node))
         for node in generators:
             self._assign(node, self._device_of_consumers(node))
+
+    def device_of(self, node: Node) -> DeviceName:
+        """Only for a graph without faults."""
+        return self.groups[node].device or self.devices[0]
 
     def _usable_kernels(self, nodes: list[Node]) -> dict[Node, Priorities]:
         usable: dict[Signature, Priorities] = {}
@@ -92,7 +98,7 @@ class Placer:
 
     def _candidates_for(self, group: Group) -> list[DeviceName]:
         """The devices that the group may have, best first."""
-        key = (group.request, group.pinned, *group.kernels.items())
+        key = (group.request, group.pinned, group.assigned, *group.kernels.items())
         if key not in self._candidates:
             runnable = [
                 device
@@ -100,7 +106,8 @@ class Placer:
                 for device in self.devices
                 if device.device_type == device_type
             ]
-            requests = _relaxations(group) if self.soft else [group.request]
+            runnable.sort(key=lambda device: device != self._default)
+            requests = _relaxations(group) if self.soft and not group.assigned else [group.request]
             matches = (list(filter(request.matches, runnable)) for request in requests)
             self._candidates[key] = next(filter(None, matches), [])
         return self._candidates[key]

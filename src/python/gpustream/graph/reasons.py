@@ -58,7 +58,14 @@ class Reasons:
             return f"{node.op} prefers a {group.device.device_type}"
         return "it follows its input" if node.inputs else "it follows its consumers"
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self, earlier: list[Fault]) -> tuple[Fault, ...]:
+        """Each node's first fault. Plumbing is left out if the user's own nodes tell the story."""
+        first = {fault.node: fault for fault in reversed([*earlier, *self._without_device()])}
+        at_fault = [node for node in self._placer.groups if node.name in first]
+        own = [node for node in at_fault if node.definition is not None]
+        return tuple(first[node.name] for node in own or at_fault)
+
+    def _without_device(self) -> Iterator[Fault]:
         """The nodes that have no kernel, and those that leave their groups with no device."""
         for node in self._placer.without_kernel:
             if "GPU" in node.signature.kernels:
@@ -73,11 +80,11 @@ class Reasons:
                 continue
             if not self._exists(group.request):
                 if node.request is not ANY_DEVICE or self._leader(group) is None:
-                    yield self._absent_device(node, group.request)
+                    yield self.absent_device(node, group.request)
             elif node not in excused and (wanted := group.request.device_type):
                 yield from self._unfit_device(node, group, wanted)
 
-    def _absent_device(self, node: Node, request: DeviceName) -> Fault:
+    def absent_device(self, node: Node, request: DeviceName) -> Fault:
         devices = self._placer.devices
         names = ", ".join(map(short_name, devices[:_MAX_LISTED_DEVICES]))
         names += ", ..." * (len(devices) > _MAX_LISTED_DEVICES)
