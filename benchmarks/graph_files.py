@@ -33,18 +33,18 @@ def parse(path):
         return message.FromString(data)
     return text_format.Parse(data.decode("utf-16" if "UTF-16" in path else "utf-8"), message)
 
-def peak():
-    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+def memory(kind):
+    return 1024 * int(re.search(kind + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 job, path, tiny = sys.argv[1:]
 plan = gpustream.plan(b"", gpus="t4", env={})
 place(tiny, plan)
-before, start = peak(), time.process_time()
+before, start = memory("VmRSS"), time.process_time()
 graph = parse(path) if job == "parser" else load_graph(path)
-figures = [time.process_time() - start, peak() - before]
+figures = [time.process_time() - start, memory("VmHWM") - before]
 if job == "ours":
     place(graph, plan)
-print(json.dumps([*figures, peak() - before]))
+print(json.dumps([*figures, memory("VmHWM") - before]))
 """
 
 NODE = """node {{
@@ -101,6 +101,7 @@ KINDS = {
     "a constant, UTF-16": lambda size: large_constant(size // 2).encode("utf-16"),
     "a constant and an emoji": lambda size: "# \N{ROCKET}\n" + large_constant(size),
     "a constant, SavedModel": lambda size: saved_model(large_constant(size)),
+    "a long string": lambda size: large_constant(size).replace("tensor_content", "string_val"),
     "a value a line": lambda size: constant("float_val: 0.12345678\n" * (size // 22)),
     "values on one line": lambda size: constant(f"float_val: [{'0.25, ' * (size // 6)}1]"),
     "short strings": lambda size: constant('string_val: "word"\n' * (size // 19)),

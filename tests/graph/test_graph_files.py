@@ -1,12 +1,14 @@
 import random
+import tracemalloc
 
 import pytest
+from google.protobuf import text_encoding, text_format
 
 from fuzzing import quick_and_long
 from gpustream import Error, InputError
 from gpustream.graph import load_graph, place, strip_unused
 from gpustream.graph.reading import read_graph_file
-from gpustream.graph.schema import MetaGraphDef, SavedModel
+from gpustream.graph.schema import GraphDef, MetaGraphDef, SavedModel
 from gpustream.graph.writing import write_graph_file
 from graph_builder import RANKER, chain, plan, recorded_graph
 
@@ -64,6 +66,45 @@ def test_a_bad_file_is_named_with_its_cause(data, cause, tmp_path):
     (tmp_path / "model.pb").write_bytes(data)
     with pytest.raises(InputError, match=rf"model\.pb: .*{cause}"):
         load_graph(tmp_path / "model.pb")
+
+
+def constant(content, field="tensor {{ tensor_content: {} }}"):
+    return (
+        f'node {{ name: "w" op: "Const" attr {{ key: "v" value {{ {field.format(content)} }} }} }}'
+    )
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        "tensor {{ tensor_content: {} }}",
+        "tensor {{ string_val: {} }}",
+        "s: {}",
+        "list {{ s: {} }}",
+        "# s: {}\n",
+    ],
+)
+@pytest.mark.parametrize("ending", ['"', r'\\"', r'\""', r'\x4\u00e9"', 'é"', '" "more"', r'\18"'])
+def test_long_weights_are_read_as_protobuf_reads_them(field, ending):
+    weights = text_encoding.CEscape(random.Random(0).randbytes(2000), False)
+    text = constant(f'"{weights}{ending}', field)
+    assert load_graph(text.encode()) == text_format.Parse(text, GraphDef())
+
+
+@pytest.mark.parametrize(
+    "around", ["{}", "# \N{ROCKET}\n{}", "meta_graphs {{ graph_def {{ {} }} }}"]
+)
+def test_a_large_constant_takes_less_than_ten_times_its_file(around, tmp_path):
+    path = tmp_path / "graph.pbtxt"
+    path.write_text(around.format(constant('"' + r"\377\"a\\" * 200_000 + '"')), "utf-8")
+    tracemalloc.start()
+    try:
+        graph = load_graph(path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert graph.node[0].attr["value"].tensor.tensor_content == b'\377"a\\' * 200_000
+    assert peak < 10 * path.stat().st_size
 
 
 def test_a_directory_of_versions_points_to_one(tmp_path):
