@@ -176,7 +176,7 @@ BROKEN = [
     ('opts.set_config(b"allow_soft_placement: true")', "holds text format"),
     ('TF_SetConfig(o, R"(allow_soft_placement: true)", 26, s);', "holds text format"),
     ('char c[] = "alow_soft_placement: true";', "holds text format"),
-    ("config = tf.ConfigProto(allow_soft_placement=True)", "nothing is ever run"),
+    ("c = ConfigProto.newBuilder().setAllowSoftPlacement(true);", "nothing is ever run"),
     ("int main() { return 0; }", "no config was found"),
     ("step 1 done, shape=[16, 1]", "no config was found"),
 ]

@@ -84,13 +84,14 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     try:
         descriptor = None if path == "-" else _own_descriptor(Path(name))
         if path != "-" and descriptor != 1:
-            return _write(name, descriptor, data)
+            _write(name, descriptor, data)
+            return
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{name}: cannot be written: {cause}") from None
     sys.stdout.flush()
     sys.stdout.buffer.write(data)
-    return sys.stdout.buffer.flush()
+    sys.stdout.buffer.flush()
 
 
 def _own_descriptor(path: Path) -> int | None:

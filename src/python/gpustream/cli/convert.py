@@ -69,7 +69,7 @@ def command(
         config = as_config(read, gpu or None)
         for assignment in assignments:
             set_field(config, assignment)
-        read = read_config(config)
+        read = replace(read_config(config), env=read.env)
     write_atomically(output, _as_file(dump_config(read, to, name=name, gpus=gpu or None)))
 
 
@@ -82,10 +82,12 @@ def _read(source: str, form: str | None, output: str) -> ReadConfig:
     for notice in read.notices:
         if notice.code not in FIELD_CODES:  # dump_config says what becomes of these
             print_warning(f"{read.source}: {notice.message}")
+    is_document = read.line is not None and read.slices is None
+    if (read.left_out or is_document) and _is_same_file(source, output):
+        others = ", ".join(read.left_out) or "all that stands around the config"
+        raise InputError(f"{output}: replacing it would lose {others}; write to another file")
     if read.left_out:
         others = ", ".join(read.left_out)
-        if _is_same_file(source, output):
-            raise InputError(f"{output}: replacing it would lose {others}; write to another file")
         print_warning(f"{read.source}: only the session config is converted, not {others}")
     if read.form in ("text", "json", "binary") and not read.config.ByteSize():
         print_warning(f"{read.source}: the file sets nothing, so the result is an empty config")

@@ -17,9 +17,9 @@ MAX_SOURCE_TOKENS = 500_000
 MAX_UNKNOWN_FIELDS = 10_000
 
 
-def check_length(text: str, limit: int, what: str) -> None:
-    if len(text.strip("\n")) > limit:  # a part of a file is padded to keep its lines
-        raise Unreadable(f"{what} is limited to {limit >> 20} MiB")
+def check_length(characters: int, what: str) -> None:
+    if characters > MAX_DOCUMENT_CHARACTERS:
+        raise Unreadable(f"{what} is limited to {MAX_DOCUMENT_CHARACTERS >> 20} MiB")
 
 
 def too_many_devices(count: int) -> str:

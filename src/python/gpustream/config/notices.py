@@ -18,7 +18,15 @@ Severity: TypeAlias = Literal["error", "warning", "note"]
 FIELD_CODES = ("unknown-field", "removed-field")
 NOTICE_CODES: Mapping[str, Severity] = {
     **dict.fromkeys(("text-encoding", "pasted-characters", *FIELD_CODES), "warning"),
+    "code-fails": "error",
+    "flag-ignored": "warning",
+    "flag-overwrites-file": "warning",
+    "value-unknown": "note",
 }
+
+
+class NoConfig(Unreadable):
+    """The content is no config at all, as opposed to a broken one."""
 
 
 @dataclass(frozen=True)

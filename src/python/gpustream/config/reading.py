@@ -91,8 +91,8 @@ def error_line(error: InputError) -> int | None:
 
 
 def as_config(read: ReadConfig, gpus: Any = None) -> ConfigProto:
-    """The ConfigProto that `read` is, or that comes nearest to its Slices."""
-    if read.slices is None:
+    """The ConfigProto that `read` is, or comes to on `gpus` if it is Slices or tf.config calls."""
+    if read.slices is None and read.on_host is None:
         return read.config
     from gpustream.config.formats.slices import to_config
 
@@ -134,7 +134,7 @@ def _read(source: Any, form: str | None) -> Sequence[Found]:
     if isinstance(source, bytes | bytearray | memoryview):
         if memoryview(source).nbytes > MAX_INPUT_BYTES:
             raise Unreadable(f"larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
-        return [detection.read_bytes(bytes(source), form)]
+        return detection.read_bytes(bytes(source), form)
     if isinstance(source, Mapping):
         return [read_dict(source, form)]
     type_name = getattr(getattr(source, "DESCRIPTOR", None), "full_name", type(source).__name__)

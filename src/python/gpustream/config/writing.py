@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 from google.protobuf import text_format
 
+from gpustream._util.wording import excerpt
 from gpustream.config.form_names import DEVICE_FORMS, LANGUAGES, WRITE_FORMS
 from gpustream.config.notices import FIELD_CODES
 from gpustream.config.reading import as_config, known_form, read_config
@@ -35,6 +37,8 @@ def dump_config(
     if name is not None and form not in LANGUAGES:
         raise InputError(f"a name is only for source code ({', '.join(LANGUAGES)}), not for {form}")
     read = read_config(config)
+    if read.on_host and form in DEVICE_FORMS:
+        read = replace(read, config=as_config(read, gpus), on_host=None)
     for notice in read.notices:
         is_lost = form in (*_FORMS_BY_FIELD_NAME, *DEVICE_FORMS) and notice.code in FIELD_CODES
         loss = f"; {form} cannot hold it, so it is left out" if is_lost else ""
@@ -43,6 +47,13 @@ def dump_config(
         from gpustream.config.formats.slices import to_slices, to_toml
 
         return to_toml(read.slices or to_slices(read, gpus), read.pace_depth)
+    if form == "tf2":
+        from gpustream.config.formats.tf2 import to_tf_config_calls
+
+        return to_tf_config_calls(read, gpus)
+    if read.env:
+        names = ", ".join(map(excerpt, read.env))
+        logging.getLogger("gpustream").warning("%s cannot hold the variables %s", form, names)
     if form in _FORMS_BY_FIELD_NAME:
         return _by_field_name(as_config(read, gpus), form)
     return _from_bytes(as_config(read, gpus), form, name)

@@ -1,0 +1,85 @@
+"""Tells apart the files that hold configs among other things, and hands each to its reader."""
+
+from __future__ import annotations
+
+import re
+
+from gpustream._util.unreadable import Unreadable
+from gpustream.config.embedded.parts import TextReader
+from gpustream.config.limits import MAX_DOCUMENT_CHARACTERS, check_length
+from gpustream.config.notices import Found, NoConfig
+
+_SERVERS = (
+    r"tensorflow_model_server|tensorflow[/-]serving|tf[_-]?serving|tritonserver"
+    r"|-tensorflow_\w{1,20}_(?:parallelism|file)|-per_process_gpu_memory_fraction"
+    r"|-platform_config_file"
+)
+# In the order in which they are tried. A reader that finds nothing leaves the file to the next.
+_SIGNS = {
+    "python": r"ConfigProto|GPUOptions|tf_session_args|\bset_\w{3,40}\s*\(|_options\b"
+    r"|platform_configs|_parallelism_threads|_placement\b|device_count|\[\[slice|tensorflow_",
+    "markdown": r"^ {0,3}(?:```|~~~)",
+    "manifest": r"""^(?:- | {2})?["']?(?:apiVersion|services|containers|spec)["']?:"""
+    r"""|^[ -]{0,40}["']?(?:tf_session_args|containers|image)["']?:|\{\s*"apiVersion\"""",
+    "dockerfile": r"^(?i:FROM) +(?:--\S+ +)*\S+(?: +(?i:AS) +\S+)? *$|^(?:CMD|ENTRYPOINT) ",
+    "triton": r"""^(?:name: *"[^"\n]*" +)?(?:(?:platform|backend) *: *["']|max_batch_size *: *\d"""
+    r"""|(?:instance_group|input|parameters) *:? *[\[{])""",
+    "shell": rf"{_SERVERS}|\A#!.*sh\b|<<-? ?['\"]?[A-Z]{{3}}",
+    "indented markdown": r"^ {4,12}(?:```|~~~)",
+}
+
+
+def read_document(text: str, form: str | None, reader: TextReader) -> list[Found]:
+    """Each config in `text`, in order. None, if it is no such file or holds none."""
+    if re.match(r'\s*\{\s*"cells"', text):
+        raise NoConfig(
+            "this is a notebook, whose cells may run in any order; pass the script that "
+            "`jupyter nbconvert --to script` makes of it"
+        )
+    nothing = None
+    for kind, sign in _SIGNS.items():
+        if kind == form or (form is None and re.search(sign, text, re.MULTILINE)):
+            try:
+                if found := _read(kind, text, reader):
+                    return sorted(found, key=_line)
+            except NoConfig as error:
+                nothing = nothing or error
+    if nothing:
+        raise nothing
+    return []
+
+
+def _read(kind: str, text: str, reader: TextReader) -> list[Found]:
+    if kind == "python":
+        from gpustream.config.embedded.python.reading import read_python
+
+        return read_python(text, reader)
+    if kind == "manifest":
+        from gpustream.config.embedded.servers.manifests import read_manifests
+
+        return read_manifests(text, reader)
+    if kind == "triton":
+        from gpustream.config.embedded.servers.triton import read_model_config
+
+        return read_model_config(text)
+    if len(text) > MAX_DOCUMENT_CHARACTERS and not text.startswith("#"):
+        return []  # a log, most likely
+    check_length(len(text), "a script or a page")
+    if kind == "dockerfile":
+        from gpustream.config.embedded.servers.dockerfile import read_dockerfile
+
+        return read_dockerfile(text, reader)
+    if kind == "shell":
+        from gpustream.config.embedded.servers.commands import read_script
+
+        return read_script(text, reader)
+    from gpustream.config.embedded.markdown import read_markdown
+
+    return read_markdown(text, reader)
+
+
+def _line(found: Found) -> int:
+    if isinstance(found, Unreadable):
+        number = re.match(r"line (\d+)", str(found))
+        return int(number[1]) if number else 0
+    return found.line or 0

@@ -1,0 +1,55 @@
+"""The strings of a program that are configs, followed through formatting and joining."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from gpustream.config.embedded.parts import Part
+from gpustream.config.embedded.python.values import Container, Unknown
+from gpustream.config.schema import ConfigProto
+
+_FIELDS = ConfigProto.DESCRIPTOR.fields
+_BLOCKS = "|".join(field.name for field in _FIELDS if field.message_type)
+_SCALARS = "|".join(field.name for field in _FIELDS if not field.message_type)
+_KEYS = "|".join(name for field in _FIELDS for name in (field.name, field.json_name))
+_CONFIG = re.compile(
+    rf"^[ \t]*(?:(?:{_BLOCKS}|platform_configs):? *(?:\{{(?!\w*\}})|<)"
+    rf"|(?:{_SCALARS}): *(?:true|false|-?\d+)\b|\[\[slice\]\]|(?:platform|backend): *.tensorflow)"
+    rf'|\A\s*\{{\s*"(?:{_KEYS})"\s*:|(?:tensorflow_model_server|tritonserver)[\s\\]+--',
+    re.MULTILINE,
+)
+
+
+class Texts:
+    def __init__(self) -> None:
+        self.parts: dict[str, Part] = {}
+        self.refusals: list[str] = []
+
+    def written(self, text: str, line: int, last_line: int) -> None:
+        if len(text) > 12 and _CONFIG.search(text):
+            # After an opening """\ the text starts on the next line.
+            skipped = last_line - line - text.count("\n")
+            keeps_lines = skipped in (0, 1)
+            self.parts[text] = Part(text, line + skipped * keeps_lines, keeps_lines=keeps_lines)
+
+    def forget(self, value: Any) -> Part | None:
+        return self.parts.pop(value, None) if isinstance(value, str) else None
+
+    def derive(self, operands: Iterable[Any], result: Any, line: int) -> None:
+        """`result` is made of `operands`, which are then no configs by themselves."""
+        pieces: list[Any] = []
+        for operand in operands:
+            content = operand.content if isinstance(operand, Container) else operand
+            pieces += content if isinstance(content, list | tuple) else [content]
+        if not isinstance(result, str | Unknown):
+            return
+        sources = [part for piece in pieces if (part := self.forget(piece))]
+        if isinstance(result, Unknown):
+            if sources:
+                self.refusals.append(f"line {line}: part of the config's text {result.why()}")
+        elif sources or _CONFIG.search(result):
+            first = sources[0] if sources else Part("", line)
+            is_same_shape = first.text.count("\n") == result.count("\n")
+            self.parts[result] = Part(result, first.line, "", first.keeps_lines and is_same_shape)

@@ -1,0 +1,171 @@
+"""Finds the server in a command, behind `docker run`, `sh -c`, `env` and the like."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpustream._util.unreadable import Unreadable
+from gpustream.config.embedded.parts import Part, TextReader, configs_in
+from gpustream.config.embedded.servers import serving, triton
+from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, shown, unknown
+from gpustream.config.embedded.servers.shell import Script
+from gpustream.config.embedded.variables import value_unknown
+from gpustream.config.notices import Found, NoConfig
+
+SERVING_IMAGE = re.compile(r"(?i)tensorflow[/-]serving|\btf[_-]?serving")
+_SERVING = ("tensorflow_model_server", "tf_serving_entrypoint.sh")
+_TRITON = ("tritonserver", "trtserver")
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh")
+_ENGINES = ("docker", "podman", "nvidia-docker", "nerdctl")
+# These may name a server, or quote its flags, without starting it.
+_BYSTANDERS = re.compile(
+    r"echo|printf|p?kill(all)?|p?grep|which|type|command|apt(-get)?|cp|mv|ln|chmod|\[\[?|test|sed"
+)
+# Every other option of `docker run` takes a value.
+_SWITCH = re.compile(
+    r"-[ditPq]+|--(detach|interactive|tty|rm|init|privileged|read-only|publish-all|quiet"
+    r"|no-healthcheck|oom-kill-disable|sig-proxy|disable-content-trust|replace|use-api-socket)"
+)
+_MAX_WRAPPERS = 8
+
+
+def read_script(text: str, reader: TextReader) -> list[Found]:
+    """A result for each server that a shell script starts, and each config file that it writes."""
+    script, is_script = Script(Launch([], 1)), text.startswith("#!")
+    try:
+        launches = list(script.launches(Part(text, 1)))
+    except Unreadable:
+        if is_script or SETTING_FLAG.search(text):
+            raise
+        return []  # a log or prose, with an apostrophe
+    found = [each for launch in launches for each in read_launch(launch, reader)]
+    found += configs_in_files(script.files, reader)
+    if not found and re.match(r"#!.*sh\b", text) and not re.search(r"(?i)config\w*=", text):
+        raise NoConfig("no config was found: this script starts neither TF Serving nor Triton")
+    return found
+
+
+def configs_in_files(files: dict[str, Part], reader: TextReader) -> list[Found]:
+    unread = (part for part in dict.fromkeys(files.values()) if not part.is_read)
+    return configs_in((replace(part, text=shown(part.text)) for part in unread), reader)
+
+
+def read_launch(launch: Launch, reader: TextReader) -> list[Found]:
+    found: list[Found] = []
+    try:
+        for is_triton, server in _servers(launch, 0):
+            try:
+                found.append(
+                    triton.read_flags(server) if is_triton else serving.read_flags(server, reader)
+                )
+            except Unreadable as fault:
+                found.append(fault)
+    except Unreadable as fault:
+        found.append(fault)
+    return found
+
+
+def _servers(launch: Launch, depth: int) -> Iterator[tuple[bool, Launch]]:
+    """Whether each server that `launch` comes to is Triton, and its own arguments alone."""
+    if depth > _MAX_WRAPPERS:
+        raise Unreadable(f"line {launch.line}: commands are nested more than {_MAX_WRAPPERS} deep")
+    words, env = launch.words, dict(launch.env)
+    names = [posixpath.basename(word.text) for word in words]
+    if (names and _BYSTANDERS.fullmatch(names[0])) or {"--help", "--version"} & set(names):
+        return
+    for index, (word, name) in enumerate(zip(words, names, strict=True)):
+        rest = replace(launch, words=words[index + 1 :], env=env)
+        option = rest.words[0].text if rest.words else ""
+        if re.match(r"[A-Za-z_]\w*=", word.text):  # after env or sudo
+            variable, _, value = word.marked.partition("=")
+            env[variable] = Word(value, word.line)
+        elif name in _ENGINES:
+            if container := _container(rest):
+                yield from _servers(container, depth + 1)
+            return
+        elif script := launch.files.get(posixpath.normpath(word.text)):
+            if not (index and names[index - 1].startswith("-")) and script.text.startswith("#!"):
+                yield from _in_script(script, rest, rest.words, depth)
+                return
+        elif name in _SHELLS and re.fullmatch(r"-\w+", option):
+            texts = [each for each in rest.words if not re.fullmatch(r"-\w*|pipefail", each.text)]
+            if texts:
+                script = Part(texts[0].marked, texts[0].line)
+                yield from _in_script(script, rest, texts[2:], depth)
+            return
+        elif name in (*_SERVING, *_TRITON) and (index == 0 or option.startswith(("-", "$"))):
+            yield name in _TRITON, rest
+            return
+    # The image's own entry point gets the arguments, or a program by another name does.
+    has_own_command = bool(words) and not words[0].text.startswith(("-", "$"))
+    flags = [flag[0] for word in words if (flag := SETTING_FLAG.match(word.text))]
+    if any(name.startswith("python") or name.endswith(".py") for name in names[:2]):
+        return  # many training scripts have a --per_process_gpu_memory_fraction of their own
+    if flags or (SERVING_IMAGE.search(launch.image) and not has_own_command):
+        is_triton = any(flag.startswith(("--backend", "--tf-")) for flag in flags)
+        yield is_triton, replace(launch, words=words[has_own_command:], env=env)
+
+
+def _in_script(
+    script: Part, launch: Launch, arguments: list[Word], depth: int
+) -> Iterator[tuple[bool, Launch]]:
+    script.is_read = True
+    for inner in Script(launch, arguments).launches(script):
+        yield from _servers(inner, depth + 1)
+
+
+def _container(launch: Launch) -> Launch | None:
+    """What `docker run` starts. The shell's variables stay outside, unless -e names them."""
+    texts = [word.text for word in launch.words[:4]]
+    verb = next((index for index, text in enumerate(texts) if text in ("run", "create")), None)
+    if verb is None or "compose" in texts:
+        return None
+    words = iter(launch.words[verb + 1 :])
+    inside = Launch([], launch.line, place=launch.place, notices=launch.notices)
+    for word in words:
+        if word.text.startswith("$") and not re.search(r"(?i)image|[/:]|tag|img", word.text):
+            inside.notices += (value_unknown(word.text, "so any options in it were not checked"),)
+        elif not word.text.startswith("-"):
+            inside.image = word.text
+            break
+        elif not _SWITCH.fullmatch(word.text.partition("=")[0]):
+            is_long = word.text.startswith("--")
+            name, _, value = word.marked.partition("=")
+            if not is_long:
+                cluster = re.match(r"-[ditPq]*(.?)=?(.*)", word.marked, re.DOTALL)
+                assert cluster is not None
+                name, value = f"-{cluster[1]}", cluster[2]
+            given = Word(value, word.line) if value else next(words, Word("", word.line))
+            _apply_option(name, given, launch, inside)
+    inside.words += words
+    return inside
+
+
+def _apply_option(name: str, word: Word, outside: Launch, inside: Launch) -> None:
+    if name in ("-e", "--env"):
+        variable, equals, value = word.marked.partition("=")
+        if equals:
+            inside.env[variable] = Word(value, word.line)
+        else:
+            inside.env[variable] = outside.env.get(variable, Word(unknown(variable), word.line))
+    elif name == "--env-file":
+        inside.notices += (value_unknown(word.text, "so its variables were not checked"),)
+    elif name == "--entrypoint":
+        inside.words = [word] * bool(word.text)
+    elif name == "--name":
+        inside.place = f"container {word.text}"
+    elif name == "--gpus" and (devices := re.search(r'device=([^"]+)', word.marked)):
+        inside.env["NVIDIA_VISIBLE_DEVICES"] = Word(devices[1], word.line)
+    elif name in ("-v", "--volume", "--mount"):
+        keyed = dict(re.findall(r"(\w+)=([^,]*)", word.text))
+        source, _, target = word.text.partition(":")
+        source = keyed.get("source") or keyed.get("src") or source
+        target = keyed.get("target") or keyed.get("dst") or target.partition(":")[0]
+        source = posixpath.normpath(re.sub(r"(?i)^\$pwd\b", ".", source))
+        for path, part in outside.files.items():
+            within = path if source == "." else f".{path.removeprefix(source)}"
+            if (source == "." and path[0] != "/") or f"{path}/".startswith(f"{source}/"):
+                inside.files[posixpath.normpath(posixpath.join(target, within))] = part

@@ -1,0 +1,105 @@
+"""The server that a Dockerfile's last stage starts."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, field
+
+from gpustream._util.unreadable import Unreadable
+from gpustream.config.embedded.parts import Part, TextReader
+from gpustream.config.embedded.servers.commands import configs_in_files, read_launch
+from gpustream.config.embedded.servers.launch import Launch, Word, assumed, unknown
+from gpustream.config.embedded.servers.shell import Script, Variables
+from gpustream.config.notices import Found, NoConfig
+
+_HEREDOC = re.compile(r"""<<-?["']?(\w+)["']?""")
+
+
+@dataclass
+class _Stage:
+    image: str = ""
+    line: int = 1
+    env: dict[str, Word] = field(default_factory=dict)
+    files: dict[str, Part] = field(default_factory=dict)
+    entrypoint: list[Word] = field(default_factory=list)
+    command: list[Word] = field(default_factory=list)
+
+
+def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
+    stage, stages, arguments = _Stage(), dict[str, _Stage](), dict[str, Word]()
+    for verb, part in _instructions(text):
+        variables = Variables(arguments | stage.env)
+        if verb == "FROM":
+            image, *rest = re.sub(r"--\S+", "", variables.expand(part.text)).split() or [""]
+            stage = copy(stages.get(image, _Stage(Word(image, 0).text, part.line)))
+            stage.env, stage.files = dict(stage.env), dict(stage.files)
+            stages[rest[-1] if rest else ""] = stage
+        elif verb == "ENV":
+            stage.env.update(_pairs(part, variables))
+        elif verb == "ARG":
+            for name, word in _pairs(part, variables):
+                has_default = "=" in part.text
+                value = assumed(name, word.marked) if has_default else unknown(name)
+                if has_default or name not in arguments:
+                    arguments[name] = Word(value, word.line)
+        elif verb == "ENTRYPOINT":
+            stage.entrypoint, stage.line = _command(part), part.line
+        elif verb == "CMD":
+            stage.command, stage.line = _command(part), part.line
+        elif verb in ("RUN", "COPY") and re.search(r">|<<", part.text):
+            if verb == "COPY":  # COPY <<EOF PATH
+                part.text = re.sub(r"^.*?(<<\S+) +", r"cat \1 >", part.text, count=1)
+            list(Script(Launch([], part.line, variables.values, stage.files)).launches(part))
+    # An entry point in shell form takes no arguments from CMD.
+    is_shell_form = stage.entrypoint[:1] == [Word("sh", 0)]
+    words = stage.entrypoint + stage.command * (not is_shell_form)
+    found = read_launch(Launch(words, stage.line, stage.env, stage.files, stage.image), reader)
+    found += configs_in_files(stage.files, reader)
+    if not found:
+        raise NoConfig(
+            "no config was found: this Dockerfile starts neither TF Serving nor Triton itself; "
+            "check the script or the program that it starts"
+        )
+    return found
+
+
+def _instructions(text: str) -> Iterator[tuple[str, Part]]:
+    """Each instruction with its continued lines, of which comments and empty ones are blanked."""
+    lines = enumerate(text.split("\n"), 1)
+    for number, line in lines:
+        if not (start := re.match(r"\s*([A-Za-z]+)\s+(.*)", line)):
+            continue
+        body = [start[2].rstrip()]
+        while body[-1].endswith("\\") and (following := next(lines, None)):
+            is_skipped = following[1].lstrip()[:1] in ("", "#")
+            body.append("\\" if is_skipped else following[1].rstrip())
+        if heredoc := _HEREDOC.search("\n".join(body)):
+            while body[-1].strip() != heredoc[1] and (following := next(lines, None)):
+                body.append(following[1])
+        yield start[1].upper(), Part("\n".join(body), number)
+
+
+def _pairs(part: Part, variables: Variables) -> Iterator[tuple[str, Word]]:
+    try:
+        words = shlex.split(part.text.replace("\\\n", ""))
+    except ValueError:
+        raise Unreadable(f"line {part.line}: a quote is never closed") from None
+    if words and "=" not in words[0]:  # the older `ENV NAME value`
+        words = [f"{words[0]}={' '.join(words[1:])}"]
+    for word in words:
+        name, _, value = word.partition("=")
+        yield name, Word(variables.expand(value), part.line_of(name))
+
+
+def _command(part: Part) -> list[Word]:
+    try:
+        words = json.loads(part.text.replace("\\\n", ""))
+    except (ValueError, RecursionError):
+        words = None
+    if isinstance(words, list) and all(isinstance(word, str) for word in words):
+        return [Word(word, part.line_of(word[:40])) for word in words]
+    return [Word("sh", 0), Word("-c", 0), Word(part.text, part.line)]

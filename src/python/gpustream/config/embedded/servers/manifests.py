@@ -1,0 +1,214 @@
+"""Kubernetes and Compose files: each container that is a server, and each config that is data."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpustream._util.unreadable import Unreadable
+from gpustream.config.embedded.parts import Part, TextReader, configs_in
+from gpustream.config.embedded.servers.commands import read_launch
+from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, unknown
+from gpustream.config.embedded.servers.shell import Variables
+from gpustream.config.embedded.servers.yaml_nodes import Node, load_documents
+from gpustream.config.embedded.variables import value_unknown
+from gpustream.config.field_lines import FieldLines
+from gpustream.config.formats.named_fields import read_dict
+from gpustream.config.limits import MAX_DOCUMENT_CHARACTERS, check_length
+from gpustream.config.notices import Found, NoConfig
+
+_MAY_MATTER = re.compile(r"ConfigMap|containers|services|image|tf_session_args|tensorflow|data")
+_MAX_SESSION_ARGUMENTS = 10_000
+
+_ConfigMaps = dict[tuple[str, str], dict[str, Part]]  # by namespace and name, and then by key
+
+
+def read_manifests(text: str, reader: TextReader) -> list[Found]:
+    try:
+        documents = load_documents(_without_bulk(text))
+    except Unreadable:
+        if re.search(r"(?m)^(apiVersion|services|kind):", text):
+            raise
+        return []
+    objects = [item for each in documents for item in each["items"].items() or [each]]
+    maps = {_identity(each): _entries(each) for each in objects if each["kind"].text == "ConfigMap"}
+    parts = [part for entries in maps.values() for part in entries.values()]
+    found: list[Found] = []
+    for each in objects:
+        inline = {name: node["content"] for name, node in each["configs"].pairs().items()}
+        configs = {name: node.part(f"config {name}") for name, node in inline.items() if node}
+        parts += configs.values()
+        services = each["services"].pairs()
+        launches = [_service(name, service, configs) for name, service in services.items()]
+        for launch in launches or _containers(each, maps):
+            found += read_launch(launch, reader)
+            parts += (part for part in launch.files.values() if part not in parts)
+        arguments = (node["tf_session_args"] for node in each.descendants())
+        found += (_session_arguments(node) for node in arguments if node)
+    found += configs_in(parts, reader)
+    if not found and any(each["kind"] or each["services"] for each in objects):
+        flag = SETTING_FLAG.search(re.sub(r"(?m)^\s*#.*", "", text))
+        raise NoConfig(
+            f"no config was found: {flag[0]} is not among a container's arguments"
+            if flag
+            else "no config was found: no container of this manifest starts TF Serving or Triton, "
+            "and no ConfigMap holds a config"
+        )
+    return found
+
+
+def _without_bulk(text: str) -> str:
+    """A rendered chart is mostly definitions of resources, which are blanked."""
+    if len(text) <= MAX_DOCUMENT_CHARACTERS:
+        return text
+    kept, size = [], 0
+    for document in re.split(r"(?m)^(?=---)", text):
+        is_definition = re.search(r"(?m)^kind: *CustomResourceDefinition", document)
+        is_kept = not is_definition and bool(_MAY_MATTER.search(document))
+        kept.append(document if is_kept else "\n" * document.count("\n"))
+        size += len(document) * is_kept
+    check_length(size, "YAML")
+    return "".join(kept)
+
+
+def _identity(resource: Node) -> tuple[str, str]:
+    return resource["metadata"]["namespace"].text, resource["metadata"]["name"].text
+
+
+def _entries(config_map: Node) -> dict[str, Part]:
+    name = _identity(config_map)[1]
+    entries = {**config_map["data"].pairs(), **config_map["binaryData"].pairs()}
+    return {key: node.part(f"ConfigMap {name}, key {key}") for key, node in entries.items()}
+
+
+def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[Launch]:
+    """Wherever they stand, so that custom resources such as KServe's are read too."""
+    namespace, name = _identity(resource)
+    visible = {key[1]: entries for key, entries in maps.items() if key[0] in (namespace, "")}
+    nodes = list(resource.descendants())
+    volumes = {each["name"].text: each for node in nodes for each in node["volumes"].items()}
+    for node in nodes:
+        fields = node.pairs()
+        if not (fields.keys() & {"image", "args"}) or "exec" in fields:
+            continue
+        owner = f"{resource['kind'].text} {name}".strip()
+        container = node["name"].text and f"container {node['name'].text}"
+        launch = Launch([], node.line, image=node["image"].text)
+        launch.place = ", ".join(filter(None, (owner, container)))
+        _add_variables(launch, node, visible)
+        for word in (*node["command"].items(), *node["args"].items()):
+            launch.words.append(_with_references(word.word, launch.env))
+        for mount in node["volumeMounts"].items():
+            launch.files |= _mounted(mount, volumes.get(mount["name"].text, Node()), visible)
+        yield launch
+
+
+def _add_variables(launch: Launch, container: Node, maps: dict[str, dict[str, Part]]) -> None:
+    for source in container["envFrom"].items():
+        name = source["configMapRef"]["name"].text
+        if name and name not in maps:
+            effect = "so its variables were not checked"
+            launch.notices += (value_unknown(f"ConfigMap {name}", effect),)
+        for key, part in maps.get(name, {}).items():
+            launch.env[source["prefix"].text + key] = Word(part.text, part.line)
+    for variable in container["env"].items():
+        name, reference = variable["name"].text, variable["valueFrom"]["configMapKeyRef"]
+        entry = maps.get(reference["name"].text, {}).get(reference["key"].text)
+        if variable["valueFrom"]:
+            word = Word(entry.text, entry.line) if entry else Word(unknown(name), variable.line)
+        else:
+            word = _with_references(Word(variable["value"].text, variable.line), launch.env)
+        launch.env[name] = word
+
+
+def _with_references(word: Word, env: dict[str, Word]) -> Word:
+    """Kubernetes fills in $(NAME) from the container's variables."""
+
+    def value(match: re.Match[str]) -> str:
+        if not match[1]:
+            return "$"
+        known = env.get(match[1])
+        return known.marked if known and len(known.marked) < 4096 else unknown(match[1])
+
+    return Word(re.sub(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)", value, word.marked), word.line)
+
+
+def _mounted(mount: Node, volume: Node, maps: dict[str, dict[str, Part]]) -> dict[str, Part]:
+    files: dict[str, Part] = {}
+    for source in (volume, *volume["projected"]["sources"].items()):
+        entries = maps.get(source["configMap"]["name"].text, {})
+        items = source["configMap"]["items"].items()
+        paths = {item["path"].text: item["key"].text for item in items} or {k: k for k in entries}
+        files |= {path: entries[key] for path, key in paths.items() if key in entries}
+    folder, only = mount["mountPath"].text, mount["subPath"].text
+    if only:
+        return {posixpath.normpath(folder): files[only]} if only in files else {}
+    return {posixpath.normpath(f"{folder}/{path}"): part for path, part in files.items()}
+
+
+def _service(name: str, service: Node, configs: dict[str, Part]) -> Launch:
+    line = service.line if service else 1
+    launch = Launch([], line, image=service["image"].text, place=f"service {name}")
+    launch.words = [*_compose_words(service["entrypoint"]), *_compose_words(service["command"])]
+    environment = service["environment"]
+    for item in environment.items():
+        variable, equals, value = item.text.partition("=")
+        launch.env[variable] = Word(_filled(value) if equals else unknown(variable), item.line)
+    for variable, node in environment.pairs().items():
+        launch.env[variable] = Word(_filled(node.text) if node else unknown(variable), node.line)
+    if service["env_file"]:
+        launch.notices += (value_unknown("env_file", "so its variables were not checked"),)
+    if service["extends"]:
+        launch.notices += (value_unknown("extends", "so what it inherits was not checked"),)
+    for device in service["deploy"]["resources"]["reservations"]["devices"].items():
+        if ids := [_filled(each.text) for each in device["device_ids"].items()]:
+            launch.env["NVIDIA_VISIBLE_DEVICES"] = Word(",".join(ids), device["device_ids"].line)
+    for config in service["configs"].items():
+        source = config.text or config["source"].text
+        if source in configs:
+            launch.files[config["target"].text or f"/{source}"] = configs[source]
+    return launch
+
+
+def _compose_words(node: Node) -> list[Word]:
+    """A list, or a string that Compose splits as a shell would, without running one."""
+    if not node.text:
+        return [Word(_filled(item.text), item.word.line) for item in node.items()]
+    try:
+        words = shlex.split(_filled(node.text))
+    except ValueError:
+        raise Unreadable(f"line {node.line}: a quote is never closed") from None
+    part = node.part()
+    return [Word(word, part.line_of(word)) for word in words]
+
+
+def _filled(text: str) -> str:
+    """Compose fills in ${NAME} from the shell that runs it, which the file does not show."""
+    return "$".join(Variables({}).expand(piece) for piece in text.split("$$"))
+
+
+def _session_arguments(node: Node) -> Found:
+    """RLlib's `tf_session_args`, in an experiment's YAML or JSON."""
+    places: list[tuple[str, int]] = []
+
+    def value(node: Node, path: str) -> object:
+        places.append((path, node.line))
+        if len(places) > _MAX_SESSION_ARGUMENTS or path.count(".") > 20:
+            raise Unreadable("tf_session_args is too large")
+        if node.raw.id == "mapping":
+            return {key: value(each, f"{path}.{key}") for key, each in node.pairs().items()}
+        if node.raw.id == "sequence":
+            return [value(each, f"{path}.{index}") for index, each in enumerate(node.items())]
+        if node.raw.tag.endswith(":bool"):
+            return node.text.lower() in ("true", "yes", "on")
+        return node.text if node else None  # protobuf's JSON takes a number as text
+
+    try:
+        read = read_dict(value(node, ""), "json")
+    except Unreadable as fault:
+        return Unreadable(f"line {node.line}: tf_session_args: {fault}")
+    lines = FieldLines.of(places)
+    return replace(read, form="manifest", place="tf_session_args", line=node.line, lines=lines)

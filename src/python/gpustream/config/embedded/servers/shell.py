@@ -1,0 +1,223 @@
+"""The commands of a shell script, with the variables that it sets filled in. Nothing is run.
+
+`shlex` makes the words. It knows neither lines, variables nor where a command ends, so this cuts
+the script into words first, and expands them.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpustream._util.unreadable import Unreadable
+from gpustream.config.embedded.parts import Part
+from gpustream.config.embedded.servers.launch import Launch, Word, assumed, is_known, unknown
+
+_EXPANSION = (
+    r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{\{[^}]*\}\}|\$\{(?:[^{}]|\{[^{}]*\})*\}"
+    r"|\$(?:[A-Za-z_]\w*|[0-9@*#?!])"
+)
+_PIECE = re.compile(
+    r"(?P<blank>[^\S\n]+|(?<![^\s;(])#[^\n]*)|(?P<continued>\\\n)"
+    r"""|<<(?P<tabs>-?)[ \t]*(?P<quote>["'\\]?)(?P<heredoc>\w+)["']?"""
+    r"|(?P<redirect>(?:(?<!\S)[0-9]|&)?>>?&?|<+)|(?P<end>;;?|&&?|\|\|?|[\n()])"
+    rf"""|(?P<word>'[^']*'|"[^"\\]*(?:\\.[^"\\]*)*"|\\.|{_EXPANSION}|[^\s;&|()<>'"\\$`]+|[$`\\])"""
+    r"|(?P<stray>.)",
+    re.DOTALL,
+)
+_PARAMETER = re.compile(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?:(:?)([-=?])(.*))?\}?", re.DOTALL)
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_OPENERS = ("if", "for", "while", "until", "case", "select", "{")
+_CLOSERS = ("fi", "done", "esac", "}")
+_MAX_VALUE_CHARACTERS = 1 << 16
+
+
+class Variables:
+    """Values by name, and `$NAME` filled in from them as the shell and Docker do it."""
+
+    def __init__(self, values: Mapping[str, Word]) -> None:
+        self.values = dict(values)
+
+    def expand(self, text: str) -> str:
+        """`text` as between double quotes."""
+        expanded = re.sub(rf"\\([$`])|{_EXPANSION}", lambda m: m[1] or self.value_of(m[0]), text)
+        return expanded if len(expanded) <= _MAX_VALUE_CHARACTERS else unknown("...", expanded)
+
+    def value_of(self, expansion: str) -> str:
+        written = expansion.removesuffix("}")
+        if not (parameter := _PARAMETER.fullmatch(written)):
+            source = re.match(r"\$\{(\w+)", written)
+            old = self.values.get(source[1]) if source else None
+            return unknown(expansion, expansion, old.marked if old else "")
+        name, colon, operator, default = parameter.groups()
+        word = self.values.get(name)
+        if operator not in ("-", "=") or (word and (word.marked or not colon)):
+            return word.marked if word else unknown(name)
+        value = self.expand(default.strip("\"'"))
+        value = value if word else assumed(name, value)
+        if operator == "=":
+            self.values[name] = Word(value, 0)
+        return value
+
+
+class Script(Variables):
+    """`launches()` gives each command with the variables that it would get."""
+
+    def __init__(self, outer: Launch, arguments: Sequence[Word] | None = None) -> None:
+        super().__init__(outer.env)
+        self._outer = outer
+        self.files = outer.files
+        self._exported = set(outer.env)
+        # What each variable was before the open block set it.
+        self._blocks: list[dict[str, Word | None]] = []
+        self._is_conditional = False
+        if arguments is not None:
+            self.values["@"] = Word(shlex.join(word.marked for word in arguments), outer.line)
+            self.values.update((str(index), word) for index, word in enumerate(arguments, 1))
+
+    def launches(self, part: Part) -> Iterator[Launch]:
+        for words, end in self._commands(part):
+            words = self._without_keywords(words)
+            if launch := self._run(words):
+                yield launch
+            is_test = bool(words) and words[0].marked in ("[", "[[", "test", "command", "grep")
+            self._is_conditional = end == "||" or (end == "&&" and is_test)
+            if end == ";;":
+                self._end_branch()
+
+    def _commands(self, part: Part) -> Iterator[tuple[list[Word], str]]:
+        """The words of each command, and what ended it. Keeps the files that the script writes."""
+        text, offset, line = part.text + "\n", 0, 1
+        words: list[Word] = []
+        written, start, redirect, target, array = "", 1, "", "", None
+        heredocs: list[tuple[re.Match[str], str]] = []
+        while piece := _PIECE.match(text, offset):
+            offset = piece.end()
+            if piece["stray"]:
+                raise Unreadable(f"line {part.line_in_file(line)}: a quote is never closed")
+            if piece["word"]:
+                start, written = start if written else line, written + self._quoted(piece[0])
+            elif not piece["continued"]:
+                new = [Word(each, part.line_in_file(start)) for each in shlex.split(written)]
+                if new and redirect:
+                    target = new.pop(0).text if redirect in (">", ">>") else target
+                    new, redirect = [], ""
+                words += new
+                if piece[0] == "(" and written.endswith("="):
+                    array = len(words)
+                elif piece[0] == ")" and array is not None:
+                    items = shlex.join(word.marked for word in words[array:])
+                    name = words[array - 1]
+                    words[array - 1 :], array = [Word(f"{name.marked} {items}", name.line)], None
+                elif piece["redirect"]:
+                    redirect = piece[0]
+                elif piece["heredoc"]:
+                    heredocs.append((piece, ""))
+                elif piece["end"] and array is None:
+                    if words[:1] and words[0].text == "tee":
+                        target = words[-1].text
+                    heredocs = [(opening, name or target) for opening, name in heredocs]
+                    self._keep_echo(words, target)
+                    yield words, piece[0]
+                    words, target, redirect = [], "", ""
+                written = ""
+            line += piece[0].count("\n")
+            while piece[0] == "\n" and heredocs:
+                body, end = self._heredoc(heredocs[0][0], text, offset)
+                path = heredocs.pop(0)[1] or f"<<{line}"
+                self._keep(path, Part(body, part.line_in_file(line), "", part.keeps_lines))
+                line, offset = line + text.count("\n", offset, end), end
+
+    def _quoted(self, piece: str) -> str:
+        """A piece of a word for shlex, with its variables filled in."""
+        if re.fullmatch(r'"?\$(\{?@\}?|\{\w+\[@\]\})"?', piece):
+            return self.value_of(piece.strip('"'))  # a list, whose items are quoted already
+        if piece.startswith('"'):
+            inner = re.sub(r'\\(["\\])|\\\n', lambda escape: escape[1] or " ", piece[1:-1])
+            return shlex.quote(self.expand(inner))
+        if piece.startswith(("$", "`")) and len(piece) > 1:
+            return re.sub(r"\S+", lambda word: shlex.quote(word[0]), self.value_of(piece))
+        return "\\\\" if piece == "\\" else piece
+
+    def _heredoc(self, opening: re.Match[str], text: str, offset: int) -> tuple[str, int]:
+        closing = re.compile(rf"^[ \t]*{opening['heredoc']}$\n?|\Z", re.MULTILINE)
+        end = closing.search(text, offset)
+        assert end is not None
+        body = text[offset : end.start()]
+        return body if opening["quote"] else self.expand(body), end.end()
+
+    def _keep_echo(self, words: list[Word], target: str) -> None:
+        if target and words[1:] and words[0].text in ("echo", "printf"):
+            text = " ".join(word.marked for word in words[1:] if word.text not in ("-e", "-n"))
+            text = text.replace("\\\n", "").replace("\\n", "\n")
+            self._keep(target, Part(text, words[0].line, keeps_lines=False))
+
+    def _keep(self, path: str, part: Part) -> None:
+        path = posixpath.normpath(path)
+        if path in self.files:  # written twice, or added to: which text it ends with is not known
+            self.files[f"{path}<<{part.line}"] = part
+            self.files[f"{path}<<"] = self.files[path]
+            part = Part(unknown(path), part.line)
+        self.files[path] = part
+
+    def _without_keywords(self, words: list[Word]) -> list[Word]:
+        while words:
+            first = words[0].marked
+            if first in _OPENERS:
+                self._blocks.append({})
+            elif first in ("else", "elif", *_CLOSERS):
+                self._end_branch()
+                del self._blocks[len(self._blocks) - (first in _CLOSERS) :]
+            elif first not in ("then", "do", "!", "function", "$"):
+                break
+            if first in ("for", "select") and words[1:]:
+                possible = (word.marked for word in words)
+                self._assign(words[1].text, Word(unknown(words[1].text, *possible), words[1].line))
+                return []
+            words = words[2 if first == "function" else 1 :]
+        return words
+
+    def _end_branch(self) -> None:
+        """After a branch, what it set may or may not have been set."""
+        changed = self._blocks[-1] if self._blocks else {}
+        for name, old in changed.items():
+            new = self.values.get(name, Word("", 0))
+            if old is None or old.marked != new.marked:
+                mark = unknown(name, new.marked, old.marked if old else "")
+                self.values[name] = Word(mark, new.line)
+
+    def _assign(self, name: str, word: Word) -> None:
+        old = self.values.get(name)
+        for block in self._blocks:
+            block.setdefault(name, old)
+        if self._is_conditional or len(word.marked) > _MAX_VALUE_CHARACTERS:
+            word = Word(unknown(name, word.marked, old.marked if old else ""), word.line)
+        self.values[name] = word
+
+    def _run(self, words: list[Word]) -> Launch | None:
+        command = words[0].marked if words else ""
+        if command in ("unset", "read"):
+            for name, line in words[1:]:
+                self._assign(name, Word("" if command == "unset" else unknown(name), line))
+                if command == "unset" and is_known(self.values[name].marked) and not self._blocks:
+                    self._exported.discard(name)
+            return None
+        declares = command in ("export", "local", "readonly", "declare")
+        if command == "export":
+            self._exported.update(word.marked.partition("=")[0] for word in words[1:])
+        if declares:
+            words = [word for word in words[1:] if _ASSIGNMENT.match(word.marked)]
+        given = {}
+        while words and (assignment := _ASSIGNMENT.fullmatch(words[0].marked)):
+            name, adds, value = assignment.groups()
+            old = self.values[name].marked if adds and name in self.values else ""
+            given[name], words = Word(old + value, words[0].line), words[1:]
+        if not words:
+            for name, word in given.items():
+                self._assign(name, word)
+            return None
+        env = {name: word for name, word in self.values.items() if name in self._exported}
+        outer = self._outer
+        return Launch(words, words[0].line, env | given, self.files, "", outer.place, outer.notices)

@@ -1,0 +1,28 @@
+"""The variables that a file sets for its process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from gpustream._util.wording import excerpt
+from gpustream.config.notices import Notice
+
+# Wide enough for misspelt and invented names. The rest, secrets among them, is not kept.
+_MATTERS = re.compile(r"(?i)^(TF|OMP|KMP|MKL|XLA|TENSORFLOW)_|CUDA|NVIDIA|GPU")
+
+
+def known_variables(values: Mapping[str, str | None]) -> tuple[dict[str, str], list[Notice]]:
+    """Those that may matter to TensorFlow, and a notice for each whose value is None: not known."""
+    kept = {name: value for name, value in values.items() if _MATTERS.search(name)}
+    notices = [
+        value_unknown(name, "so it was not checked", "Give its value with --env.")
+        for name, value in kept.items()
+        if value is None
+    ]
+    return {name: value for name, value in kept.items() if value is not None}, notices
+
+
+def value_unknown(name: str, effect: str, fix: str = "Check it once it is filled in.") -> Notice:
+    message = f"The file does not say what {excerpt(name)} holds, {effect}."
+    return Notice("value-unknown", message, fix, excerpt(name))
