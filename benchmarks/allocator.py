@@ -3,7 +3,8 @@
     python benchmarks/allocator.py [--quick] [--only SECTION]... [--trace FILE]...
 
 Footprints and driver calls are counted on the simulated driver. Times are the thread's CPU time,
-the best of many rounds in turn with the peer. The exit code is 1 if a target is missed.
+the best of many rounds in turn with the peer. A modelled time is a count of handles
+times a published cost, and was not measured. The exit code is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ import functools
 import importlib.util
 import lzma
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import allocator_gpu
 import allocator_native
 import allocator_python
+import allocator_streams
 import allocator_threads
 import allocator_workloads as workloads
 from allocator_native import Replayer
@@ -31,6 +34,9 @@ from gpustream.planning.gpus import describe_host
 from gpustream.runtime.simulator import Simulator
 
 GRANULE = 2 * MIB
+# A model, from the costs for each handle that were published for an H100 (zero-cuda-graph, by
+# napplesty). Setting access costs as much for each page, even where one call covers many.
+MODELLED_US = {"cuMemCreate": 11, "cuMemMap": 0.4 + 77, "cuMemUnmap": 36, "cuMemRelease": 38}
 NO_TENSORFLOW = "TensorFlow is not installed"
 
 
@@ -46,8 +52,10 @@ class Benchmark:
         size = {"total_bytes": 1025 * GIB, "free_bytes": 1024 * GIB}
         self.simulator = Simulator(describe_host(card.to_json() | size))
 
-    def open(self, name: str, limit_bytes: int, *, grow: bool = False) -> Replayer:
-        return Replayer(name, self.simulator.library_path, limit_bytes, grow=grow)
+    def open(
+        self, name: str, limit_bytes: int, *, grow: bool = False, streams: int = 1
+    ) -> Replayer:
+        return Replayer(name, self.simulator.library_path, limit_bytes, grow=grow, streams=streams)
 
     def report(self, what: str, figure: str, met: bool | None = None) -> None:
         self.missed += met is False
@@ -111,20 +119,49 @@ class Benchmark:
             self.report(workload.name, self.footprint_text(workload, smallest))
 
     def moves(self) -> None:
-        """Pages that move in a warm replay, at 1.03, 1.1 and 1.2 x peak. No target."""
-        for trace in self.traces:
-            counts = []
+        """Pages mapped again at 1.03, 1.1 and 1.2 x peak. Target: none in a warm replay at 1.1."""
+        for trace in [*self.traces, *workloads.recorded_traces("traces/other")]:
+            figures, warm_moves = [], {}
             for ratio in (1.03, 1.1, 1.2):
                 with self.open("gpustream", int(ratio * trace.peak_bytes)) as replayer:
-                    replayer.try_run(trace)
-                    before = self.simulator.call_counts()["cuMemMap"]
-                    completed = replayer.try_run(trace) is not None
-                    moved = self.simulator.call_counts()["cuMemMap"] - before
-                counts.append(f"{moved:,}" if completed else "out of memory")
-            self.report(trace.name, "; ".join(counts))
+                    try:
+                        first, warm = (self.count_calls(replayer.run, trace) for _ in range(2))
+                    except MemoryError:
+                        figures.append("out of memory")
+                        continue
+                warm_moves[ratio] = warm["cuMemMap"]
+                cold = f"first {first['cuMemMap']:,}{modelled(first)}"
+                figures.append(f"{cold}, warm {warm['cuMemMap']:,}{modelled(warm)}")
+            met = warm_moves[1.1] == 0 if 1.1 in warm_moves else None
+            self.report(trace.name, "; ".join(figures), met)
+
+    def streams(self) -> None:
+        """What streams cost in memory and in polling."""
+        for row in allocator_streams.measure(self.quick):
+            self.report(*row)
+
+    def four_streams(self) -> None:
+        """Allocate + free of four copies of a trace on four streams. BFC knows none. No target."""
+        for trace in self.traces:
+            workload, times = trace.side_by_side(4), []
+            limit_bytes = 16 * trace.peak_bytes
+            for name, held in [("gpustream", False), ("gpustream", True), ("bfc", False)]:
+                if name == "bfc" and not self.has_bfc:
+                    continue
+                with contextlib.ExitStack() as stack:
+                    replayer = stack.enter_context(self.open(name, limit_bytes, streams=4))
+                    stack.enter_context(self.simulator.hold()) if held else self.simulator.drain()
+                    times += self.best_times([functools.partial(replayer.run, workload)])
+            figure = "idle {:.0f} ns; busy {:.0f} ns".format(*times)
+            if self.has_bfc:
+                idle_ns, busy_ns, peer_ns = times
+                figure += (
+                    f"; BFC {peer_ns:.0f} ns; {peer_ns / idle_ns:.2f} x, {peer_ns / busy_ns:.2f} x"
+                )
+            self.report(trace.name, figure)
 
     def speed(self) -> None:
-        """Allocate + free in C++, with room to spare. Target: 2 x as fast as BFC."""
+        """Allocate + free in C++, with room to spare. Target: 3 x as fast as BFC on the traces."""
         names = ["gpustream", "bfc"] if self.has_bfc else ["gpustream"]
         cases = [(None, trace) for trace in self.traces]
         for fill, workload in [*cases, workloads.churn(100_000, 50_000, 256, 64 * KIB)]:
@@ -137,14 +174,23 @@ class Benchmark:
                 times = self.best_times(
                     [functools.partial(each.run, workload, repeats) for each in replayers]
                 )
-            self.compare(workload.name, "BFC", *times, missing=NO_TENSORFLOW)
+            self.compare(
+                workload.name, "BFC", *times, missing=NO_TENSORFLOW, target=2 if fill else 3
+            )
 
     def compare(
-        self, what: str, peer: str, ours_ns: float, peer_ns: float = 0, *, missing: str
+        self,
+        what: str,
+        peer: str,
+        ours_ns: float,
+        peer_ns: float = 0,
+        *,
+        missing: str,
+        target: int = 2,
     ) -> None:
         if peer_ns:
             figure = f"{ours_ns:.0f} ns; {peer} {peer_ns:.0f} ns; {peer_ns / ours_ns:.2f} x"
-            self.report(what, figure, peer_ns >= 2 * ours_ns)
+            self.report(what, figure, peer_ns >= target * ours_ns)
         else:
             self.report(what, f"{ours_ns:.0f} ns; {peer} skipped: {missing}")
 
@@ -167,10 +213,10 @@ class Benchmark:
             figure = "{:.2f} x; two processes {:.2f} x".format(*gains)
             self.report("the first recorded trace", figure, gains[0] >= 1.8)
 
-    def count_calls(self, action: Callable[[], object]) -> int:
-        before = sum(self.simulator.call_counts().values())
-        action()
-        return sum(self.simulator.call_counts().values()) - before
+    def count_calls(self, action: Callable[..., object], *arguments: object) -> Counter[str]:
+        before = Counter(self.simulator.call_counts())
+        action(*arguments)
+        return Counter(self.simulator.call_counts()) - before
 
     def calls(self) -> None:
         """Driver calls. Targets: none in a warm step at 1.3 x peak; under 5,000 to open 70 GiB."""
@@ -179,11 +225,11 @@ class Benchmark:
             for grow in (False, True):
                 with self.open("gpustream", int(1.3 * workload.peak_bytes), grow=grow) as replayer:
                     replayer.run(workload)
-                    counts.append(self.count_calls(functools.partial(replayer.run, workload)))
+                    counts.append(self.count_calls(replayer.run, workload).total())
             self.report(workload.name, "{}; growing {}".format(*counts), not any(counts))
         with contextlib.ExitStack() as stack:
-            count = self.count_calls(lambda: stack.enter_context(self.open("gpustream", 70 * GIB)))
-        self.report("opening 70 GiB", f"{count:,}", count < 5000)
+            calls = self.count_calls(lambda: stack.enter_context(self.open("gpustream", 70 * GIB)))
+        self.report("opening 70 GiB", f"{calls.total():,}{modelled(calls)}", calls.total() < 5000)
 
     def gpu(self) -> None:
         """On this machine's GPU: the other caching allocators, and the cost of page moves."""
@@ -214,6 +260,11 @@ class Benchmark:
             self.report(what, figure)
 
 
+def modelled(calls: Counter[str]) -> str:
+    total_us = sum(calls[name] * cost_us for name, cost_us in MODELLED_US.items())
+    return f" (modelled {total_us / 1000:,.1f} ms)" if total_us else ""
+
+
 @functools.cache
 def has_gpu() -> bool:
     try:
@@ -228,7 +279,9 @@ def main() -> int:
         "other_traces",
         "bad_cases",
         "moves",
+        "streams",
         "speed",
+        "four_streams",
         "python",
         "threads",
         "calls",

@@ -4,15 +4,23 @@
 
 namespace gpustream {
 
-class Ours {
+class Ours : public KnowsStreams {
  public:
   Ours(const char* driver, std::size_t limit_bytes, bool grow)
-      : stream_(GpuStream::Create(Context::OfGpu(Driver::Load(driver), 0), 0)),
-        allocator_(stream_->context(), {"benchmark", limit_bytes, grow}) {}
+      : context_(Context::OfGpu(Driver::Load(driver), 0)),
+        allocator_(context_, {"benchmark", limit_bytes, grow}) {}
 
-  void* Allocate(std::size_t nbytes) {
+  // A power of two. Each gets a little work, so that holding the simulator makes them busy.
+  void OpenStreams(int count) {
+    for (int i = 0; i < count; ++i) {
+      streams_.emplace_back(GpuStream::Create(context_, 0))->Record(GpuEvent(context_));
+    }
+    last_stream_ = count - 1;
+  }
+
+  void* Allocate(std::size_t nbytes, std::size_t slot) {
     try {
-      return allocator_.Allocate(nbytes, stream_).block;
+      return allocator_.Allocate(nbytes, streams_[slot & last_stream_]).block;
     } catch (const OutOfMemoryError&) {
       return nullptr;
     }
@@ -20,7 +28,9 @@ class Ours {
   void Free(void* block) { allocator_.Free(static_cast<Block*>(block)); }
 
  private:
-  std::shared_ptr<GpuStream> stream_;
+  std::shared_ptr<Context> context_;
+  std::vector<std::shared_ptr<GpuStream>> streams_;
+  std::size_t last_stream_ = 0;
   Allocator allocator_;
 };
 

@@ -48,7 +48,7 @@ def build(names: list[str]) -> None:
 def load(name: str) -> ctypes.CDLL:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     library = ctypes.CDLL(str(BUILD / "benchmarks" / f"libreplay_{name}.so"))
-    library.replay_open.argtypes = [c_char_p, c_size_t, c_bool]
+    library.replay_open.argtypes = [c_char_p, c_size_t, c_bool, c_int]
     library.replay_open.restype = c_void_p
     library.replay_run.argtypes = [c_void_p, c_void_p, c_size_t, c_size_t, c_int]
     library.replay_run.restype = c_int64
@@ -57,11 +57,13 @@ def load(name: str) -> ctypes.CDLL:
 
 
 class Replayer:
-    """One allocator with one stream, on GPU 0 of `driver`."""
+    """One allocator on GPU 0 of `driver`."""
 
-    def __init__(self, name: str, driver: str, limit_bytes: int, *, grow: bool = False) -> None:
+    def __init__(
+        self, name: str, driver: str, limit_bytes: int, *, grow: bool = False, streams: int = 1
+    ) -> None:
         self._library = load(name)
-        self._handle = self._library.replay_open(driver.encode(), limit_bytes, grow)
+        self._handle = self._library.replay_open(driver.encode(), limit_bytes, grow, streams)
         if not self._handle:
             raise RuntimeError(f"cannot open {name} with {limit_bytes} bytes")
 

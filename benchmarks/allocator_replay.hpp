@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <ctime>
 #include <exception>
+#include <type_traits>
 #include <vector>
 
 // A size of zero frees the slot.
@@ -20,12 +21,17 @@ inline std::int64_t ThreadTimeNs() {
   return now.tv_sec * 1'000'000'000 + now.tv_nsec;
 }
 
-// `Subject::Allocate` returns null when it is out of memory.
+struct KnowsStreams {};
+
+// `Subject::Allocate` returns null when it is out of memory. A subject that knows streams takes
+// them in turn by slot.
 template <typename Subject>
 class Replayer {
  public:
-  Replayer(const char* driver, std::size_t limit_bytes, bool grow)
-      : subject_(driver, limit_bytes, grow) {}
+  Replayer(const char* driver, std::size_t limit_bytes, bool grow, int streams)
+      : subject_(driver, limit_bytes, grow) {
+    if constexpr (kKnowsStreams) subject_.OpenStreams(streams);
+  }
   ~Replayer() {
     for (void* block : slots_) {
       if (block != nullptr) subject_.Free(block);
@@ -43,7 +49,11 @@ class Replayer {
           subject_.Free(block);
           block = nullptr;
         } else {
-          block = subject_.Allocate(step->nbytes);
+          if constexpr (kKnowsStreams) {
+            block = subject_.Allocate(step->nbytes, step->slot);
+          } else {
+            block = subject_.Allocate(step->nbytes);
+          }
           if (block == nullptr) return -1;
         }
       }
@@ -52,23 +62,26 @@ class Replayer {
   }
 
  private:
+  static constexpr bool kKnowsStreams = std::is_base_of_v<KnowsStreams, Subject>;
+
   Subject subject_;
   std::vector<void*> slots_;
 };
 
 #define EXPORT extern "C" [[gnu::visibility("default")]]
 
-#define EXPORT_REPLAYER(Subject)                                                                  \
-  EXPORT Replayer<Subject>* replay_open(const char* driver, std::size_t limit_bytes, bool grow) { \
-    try {                                                                                         \
-      return new Replayer<Subject>(driver, limit_bytes, grow);                                    \
-    } catch (const std::exception& error) {                                                       \
-      std::fprintf(stderr, "%s\n", error.what());                                                 \
-      return nullptr;                                                                             \
-    }                                                                                             \
-  }                                                                                               \
-  EXPORT std::int64_t replay_run(Replayer<Subject>* replayer, const Operation* operations,        \
-                                 std::size_t count, std::size_t slots, int repeats) {             \
-    return replayer->Run(operations, count, slots, repeats);                                      \
-  }                                                                                               \
+#define EXPORT_REPLAYER(Subject)                                                                \
+  EXPORT Replayer<Subject>* replay_open(const char* driver, std::size_t limit_bytes, bool grow, \
+                                        int streams) {                                          \
+    try {                                                                                       \
+      return new Replayer<Subject>(driver, limit_bytes, grow, streams);                         \
+    } catch (const std::exception& error) {                                                     \
+      std::fprintf(stderr, "%s\n", error.what());                                               \
+      return nullptr;                                                                           \
+    }                                                                                           \
+  }                                                                                             \
+  EXPORT std::int64_t replay_run(Replayer<Subject>* replayer, const Operation* operations,      \
+                                 std::size_t count, std::size_t slots, int repeats) {           \
+    return replayer->Run(operations, count, slots, repeats);                                    \
+  }                                                                                             \
   EXPORT void replay_close(Replayer<Subject>* replayer) { delete replayer; }

@@ -32,6 +32,16 @@ class Workload:
     def scaled(self, factor: int) -> Workload:
         return Workload(f"{self.name} x {factor}", ((s, n * factor) for s, n in self.steps))
 
+    def side_by_side(self, count: int) -> Workload:
+        """So many copies, step by step in turn, each starting an equal share of the trace later."""
+        lag = len(self.steps) // count
+        timed = sorted(
+            (index + copy * lag, slot * count + copy, nbytes)
+            for copy in range(count)
+            for index, (slot, nbytes) in enumerate(self.steps)
+        )
+        return Workload(self.name, ((slot, nbytes) for _, slot, nbytes in timed))
+
 
 def read_trace(path: Path) -> Workload:
     """Slots are reused, so that the replayer's own table stays in the cache."""

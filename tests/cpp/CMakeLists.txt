@@ -1,4 +1,5 @@
 # Each NAME_test.cpp is a program: NAME_test SIMULATOR [ROUNDS]. ROUNDS makes a long run.
+target_compile_definitions(gpustream_core PUBLIC GPUSTREAM_CHECK_INVARIANTS)
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 if(GPUSTREAM_SANITIZE MATCHES thread)
   list(FILTER test_sources EXCLUDE REGEX "model_test")  # it has one thread

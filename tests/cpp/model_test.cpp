@@ -2,8 +2,12 @@
 //
 // Every block is filled and read back by queued work that the test never waits for, so a missing
 // wait in the allocator shows as wrong data, or as an unmap that the simulator refuses.
+//
+// In a run with a neighbour, a third device has work that is held from start to end. Nothing may
+// wait for it: every call returns, and in the end all other streams drain.
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <map>
 #include <optional>
 #include <random>
@@ -11,7 +15,7 @@
 #include <vector>
 
 #include "memory/allocator.hpp"
-#include "memory/blocks.hpp"
+#include "memory/waiter.hpp"
 #include "watched_driver.hpp"
 
 namespace gpustream::test {
@@ -24,6 +28,32 @@ constexpr int kQuickSeeds = 24;
 
 // How often each outcome came, to show that the runs reach it.
 using Tally = std::map<std::string, std::uint64_t>;
+
+class Neighbour {
+ public:
+  Neighbour(const Host& host, const std::shared_ptr<Context>& context)
+      : host_(host),
+        stream_(GpuStream::Create(context, 0)),
+        allocator_(context, {"neighbour", kGranule, true}),
+        job_(allocator_.Allocate(1, stream_)) {
+    host.sim.hold(stream_->handle());
+    stream_->Fill(job_.address, 1, 1);
+  }
+
+  ~Neighbour() {
+    host_.sim.release(stream_->handle());
+    host_.sim.drain();
+    allocator_.Free(job_.block);
+  }
+
+  GpuStream& stream() const { return *stream_; }
+
+ private:
+  const Host& host_;
+  std::shared_ptr<GpuStream> stream_;
+  Allocator allocator_;
+  Allocation job_;
+};
 
 class Machine {
  public:
@@ -41,6 +71,7 @@ class Machine {
     for (int i = 0; i < kOwnStreams; ++i) streams_[i] = GpuStream::Create(context_, 0);
     streams_[kLegacy] = GpuStream::FromHandle(*context_, nullptr);
     streams_[kForeign] = GpuStream::FromHandle(*context_, context_->CreateStream(0));
+    if (seed % 3 == 1) neighbour_.emplace(host, context_);
     for (Device& device : devices_) {
       device.grow = !OneIn(page_bytes_ == kGranule ? 2 : 6);  // large devices are slow to fill
       device.limit = RandomLimit();
@@ -59,6 +90,7 @@ class Machine {
     for (const Live& block : live_) block.device->allocator->Free(block.allocation.block);
     for (Device& device : devices_) device.allocator.reset();
     host_.driver.StreamDestroy.Release(streams_[kForeign]->handle());
+    neighbour_.reset();
     host_.driver.MemFreeHost.Release(seen_);
   }
 
@@ -96,6 +128,7 @@ class Machine {
     std::optional<Allocator> allocator;
     std::size_t limit = 0;
     bool grow = false;
+    bool has_lent = false;
 
     std::size_t capacity() const { return RoundDown(limit, kGranule); }
   };
@@ -125,10 +158,13 @@ class Machine {
     if (inject) host_.sim.fail(nullptr, 1 + Below(OneIn(2) ? 20 : 120), 1, CUDA_ERROR_UNKNOWN);
     std::optional<std::string> refusal;
     bool stalled = false;
+    const auto start = std::chrono::steady_clock::now();
     try {
       const Watch watch(sabotage_, [&] {
         stalled = true;
         if (!held_.empty()) host_.sim.release(held_.extract(held_.begin()).value());
+        Expect(std::chrono::steady_clock::now() - start < std::chrono::seconds(30),
+               "it never ended");
       });
       call();
     } catch (const Error& error) {
@@ -186,18 +222,27 @@ class Machine {
 
   void Allocate() {
     Device& device = devices_[Below(2)];
-    const auto& stream = AnyStream();
+    const bool for_graph = OneIn(capturing_ ? 4 : 20);
+    const auto stream = for_graph && capturing_ ? capturing_ : AnyStream();
     Live block{&device, {}, Below(std::size_t{1} << (OneIn(3) ? Below(21) : 20 + Below(6)))};
+    const bool largest = OneIn(20) && Undisturbed();
+    if (largest) block.nbytes = std::min(device.allocator->LargestAllocation(), 64 * kMiB);
     const std::uint64_t count = device.allocator->Stats().allocations;
-    const auto refusal =
-        Ask(true, [&] { block.allocation = device.allocator->Allocate(block.nbytes, stream); });
-    Expect(device.allocator->Stats().allocations == count + (refusal ? 0 : 1));
+    const auto refusal = Ask(backing_ == Backing::kRegions || for_graph, [&] {
+      block.allocation = for_graph ? device.allocator->AllocateForGraph(block.nbytes, stream)
+                                   : device.allocator->Allocate(block.nbytes, stream);
+    });
+    // A graph's block is counted before the wait for it, which may fail.
+    Expect(device.allocator->Stats().allocations == count + (refusal ? 0 : 1) ||
+           (for_graph && failed_));
     if (refusal) {
       const bool fits = Pinned(device) + RoundUp(block.nbytes, kGranule) <= device.capacity();
       const bool card = refusal->find("the card ran out") != std::string::npos;
       const bool cap = refusal->find("its cap ran out") != std::string::npos;
       Expect(failed_ || cap || (card && crowded_), *refusal);
-      Expect(!fits || failed_ || capturing_ || card, "it fits: " + *refusal);
+      const bool guarded = neighbour_ && device.has_lent && backing_ == Backing::kRegions;
+      Expect(!(fits || largest) || failed_ || capturing_ || card || guarded,
+             "it fits: " + *refusal);
       Expect(!card || device.grow, "no guarantee: " + *refusal);
       ++tally_[card ? "card ran out" : "cap ran out"];
       return;
@@ -207,7 +252,14 @@ class Machine {
     for (const Live& other : live_) {
       Expect(!range.Overlaps({other.allocation.address, other.allocation.address + other.nbytes}));
     }
-    Use(block, stream);
+    if (for_graph) {  // it may be used on any stream, with no ordering
+      const auto& other = AnyStream();
+      device.allocator->RecordStream(block.allocation.block, other);
+      Use(block, other);
+      ++tally_["blocks for graphs"];
+    } else {
+      Use(block, stream);
+    }
     live_.push_back(block);
   }
 
@@ -246,8 +298,10 @@ class Machine {
     if (live_.empty() || live_.back().nbytes == 0) return;
     const Live& block = live_.back();
     block.device->allocator->MarkLent(block.allocation.block);
-    GpuStream& stream = *streams_[OneIn(2) ? 0 : kLegacy];
-    if (held_.insert(stream.handle()).second) host_.sim.hold(stream.handle());
+    block.device->has_lent = true;
+    GpuStream& stream = neighbour_ ? neighbour_->stream() : *streams_[OneIn(2) ? 0 : kLegacy];
+    if (!neighbour_ && held_.insert(stream.handle()).second) host_.sim.hold(stream.handle());
+    tally_["slips of a held neighbour"] += neighbour_ ? 1 : 0;
     stream.Download(seen_ + kMostSamples - 1, block.allocation.address, 1);
     if (OneIn(2)) FreeAt(live_.size() - 1);
   }
@@ -259,7 +313,9 @@ class Machine {
     if (Ask(true, [&] { released = device.allocator->Trim(); })) return Expect(failed_);
     const std::size_t after = device.allocator->Stats().reserved_bytes;
     Expect(before - after == released && (device.grow || released == 0));
-    Expect(!device.grow || capturing_ || after <= Pinned(device), "unused pages were kept");
+    const bool guarded = device.has_lent && (neighbour_ || !held_.empty());
+    Expect(!device.grow || capturing_ || guarded || after <= Pinned(device),
+           "unused pages were kept");
     tally_["trims"] += released > 0 ? 1 : 0;
   }
 
@@ -276,7 +332,8 @@ class Machine {
       fits = fits && Pinned(devices_[i]) <= RoundDown(limits[i], kGranule);
       if (!refusal) devices_[i].limit = limits[i];
     }
-    Expect(!refusal || !fits || !Undisturbed(), refusal.value_or(""));
+    const bool guarded = neighbour_ && refusal && refusal->find(" yet: ") != std::string::npos;
+    Expect(!refusal || !fits || guarded || !Undisturbed(), refusal.value_or(""));
     ++tally_[refusal ? "refused resizes" : "resizes"];
   }
 
@@ -303,6 +360,7 @@ class Machine {
       host_.Find<PFN_cuGraphDestroy_v10000>("cuGraphDestroy", 10000)(graph);
     } else {
       capturing_ = streams_[1 + Below(kOwnStreams - 1)];
+      for (Device& device : devices_) device.allocator->PrepareForCapture();
       host_.Find<PFN_cuStreamBeginCapture_v10010>("cuStreamBeginCapture", 10010)(
           capturing_->handle(), CU_STREAM_CAPTURE_MODE_GLOBAL);
     }
@@ -316,12 +374,18 @@ class Machine {
   }
 
   void CheckAccounts() {
-    std::size_t reserved = 0;
+    std::size_t reserved = neighbour_ ? kGranule : 0;
     for (Device& device : devices_) {
       const MemoryStats stats = device.allocator->Stats();
       Expect(stats.limit_bytes == device.limit && stats.in_use_bytes == InUse(device));
-      Expect(stats.in_use_bytes <= stats.reserved_bytes);
       Expect(stats.reserved_bytes <= device.capacity(), "over the limit");
+      std::size_t listed_bytes = 0;
+      for (const LiveBlock& block : device.allocator->LiveBlocks()) {
+        Expect(std::ranges::any_of(
+            live_, [&](const Live& known) { return known.allocation.address == block.address; }));
+        listed_bytes += block.nbytes;
+      }
+      Expect(listed_bytes == InUse(device));
       Expect(device.grow || stats.reserved_bytes == device.capacity(), "the guarantee is lost");
       reserved += stats.reserved_bytes;
     }
@@ -344,6 +408,7 @@ class Machine {
       const auto& stream = AnyStream();
       const auto refusal =
           Ask(true, [&] { whole.allocation = device.allocator->Allocate(whole.nbytes, stream); });
+      if (refusal && neighbour_ && device.has_lent && backing_ == Backing::kRegions) continue;
       Expect(!refusal, "the whole limit: " + refusal.value_or(""));
       Use(whole, stream);
       live_.push_back(whole);
@@ -352,6 +417,8 @@ class Machine {
     }
     Calm();
     host_.sim.drain();
+    for (const auto& stream : streams_)
+      Expect(stream->IsIdle(), "a stream waits for the neighbour");
     Expect(std::equal(expected_.begin(), expected_.end(), seen_), "wrong data");
     tally_["bytes checked"] += expected_.size();
   }
@@ -366,6 +433,7 @@ class Machine {
   const std::size_t page_bytes_;
 
   std::array<std::shared_ptr<GpuStream>, 5> streams_;
+  std::optional<Neighbour> neighbour_;
   std::array<Device, 2> devices_;
   std::vector<Live> live_;
   std::set<CUstream> held_;
@@ -395,9 +463,9 @@ void TestTheAllocatorAgreesWithTheModel(const Host& host) {
     const std::string failure = Run(host, seed, Sabotage::kNone, tally);
     Expect(failure.empty(), failure);
   }
-  for (const char* outcome :
-       {"bytes checked", "page moves", "waits on the host", "driver failures", "cap ran out",
-        "card ran out", "trims", "resizes", "refused resizes"}) {
+  for (const char* outcome : {"bytes checked", "page moves", "waits on the host", "driver failures",
+                              "cap ran out", "card ran out", "trims", "resizes", "refused resizes",
+                              "blocks for graphs", "slips of a held neighbour"}) {
     std::printf("%10s %s\n", std::to_string(tally[outcome]).c_str(), outcome);
     Expect(tally[outcome] > 0, std::string("no run reached: ") + outcome);
   }
@@ -418,6 +486,7 @@ void TestARemovedWaitIsNoticed(const Host& host, Sabotage sabotage, const std::s
 int main(int count, char** arguments) {
   using namespace gpustream::test;
   gpustream::SetCleanupHandler([](const char* /*injected*/) noexcept {});
+  gpustream::Waiter::patience_for_others = std::chrono::milliseconds(5);
   return Main(count, arguments, [](const Host& host) {
     TestTheAllocatorAgreesWithTheModel(host);
     TestARemovedWaitIsNoticed(host, Sabotage::kStreamsDoNotWait, "wrong data");

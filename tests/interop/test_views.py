@@ -2,8 +2,6 @@
 
 import ctypes
 import math
-from concurrent import futures
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -265,15 +263,12 @@ def test_a_lent_page_is_not_unmapped_under_a_stream_that_nobody_recorded(open_si
     (device, neighbour), simulator = runtime.devices, runtime.simulator
     buffer = device.allocate(4 * MIB)
     buffer.__dlpack__(stream=-1)
-    with ThreadPoolExecutor(1) as pool, simulator.hold(neighbour.stream):
+    with simulator.hold(neighbour.stream):
         neighbour.allocate(8).fill(1)
         del buffer
-        assert in_use(device) == 0
-        trimming = pool.submit(device.trim)
-        with pytest.raises(futures.TimeoutError):
-            trimming.result(0.05)
-        assert device.memory_stats()["reserved_bytes"] >= 4 * MIB  # so it holds no lock
-    assert trimming.result() >= 4 * MIB
+        assert (in_use(device), device.trim()) == (0, 0)
+    neighbour.synchronize()
+    assert device.trim() == 4 * MIB
 
 
 def test_the_exit_does_not_touch_a_consumers_stream():

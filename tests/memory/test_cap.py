@@ -110,12 +110,14 @@ def test_regions_take_over_where_virtual_memory_is_missing(lack):
     host = fresh_host(
         virtual_memory=lack != "attribute",
         missing=["cuMemSetAccess"] if lack == "entry point" else [],
+        reservable_bytes=62 * MIB if lack == "addresses" else None,
     )
     if lack == "mapping":
         host.fail("cuMemMap", code=801, times=2)
-    if lack == "addresses":
-        host.fail("cuMemAddressReserve", code=2, times=2)
-    with gpustream.Runtime([Slice(64 * MIB)], simulate=host) as runtime:
+    with pytest.warns(RuntimeWarning, match="cuMemAlloc regions") as caught:
+        runtime = gpustream.Runtime([Slice(64 * MIB)], simulate=host)
+    assert caught[0].filename == __file__
+    with runtime:
         runtime[0].allocate(64 * MIB).fill(1)
         handles = host.live_handles()
         assert (handles["allocations"], handles["device_bytes"]) == (1, 64 * MIB)

@@ -48,6 +48,38 @@ def test_a_warm_step_calls_nothing(open_simulated, name, grow):
     assert calls == {}
 
 
+@pytest.mark.parametrize("grow", [False, True])
+@pytest.mark.parametrize("ratio", [1.03, 1.1])
+def test_a_warm_step_moves_no_page_under_a_tight_cap(open_simulated, ratio, grow):
+    steps, peak = read_trace("cnn_infer")
+    runtime = open_simulated([Slice(int(ratio * peak), grow=grow)])
+    replay(runtime[0], steps)
+    assert runtime[0].memory_stats()["remaps"] > 0
+    with counting(runtime.simulator) as calls:
+        replay(runtime[0], steps)
+    assert [call for call in calls if call.startswith("cuMem")] == []
+
+
+@pytest.mark.parametrize("lent", [False, True])
+def test_aliases_that_are_not_used_again_are_unmapped_once_their_work_has_run(open_simulated, lent):
+    (device,) = runtime = open_simulated([Slice(2048 * MIB)], simulate=fresh_host())
+    hole, _wall = device.allocate(800 * MIB), device.allocate(2 * MIB)
+    hole.free()
+
+    def mappings_after(sizes):
+        for size in sizes:
+            buffer = device.allocate(size * MIB)
+            buffer.fill(1)
+            if lent:
+                buffer.__dlpack__(stream=-1)
+            del buffer
+        return runtime.simulator.live_handles()["mappings"] - 1024
+
+    with runtime.simulator.hold():
+        assert mappings_after(range(1300, 1360, 2)) == device.memory_stats()["remaps"] > 16384
+    assert mappings_after(range(1360, 1400, 2)) < 16384 + 700
+
+
 def test_busy_streams_reuse_their_own_blocks_without_a_call(backing, sim_runtime):
     device = sim_runtime["batch"]
     streams = [device.stream, device.create_stream(), device.create_stream()]
@@ -79,8 +111,8 @@ def test_a_page_keeps_its_handle_when_it_moves_and_nothing_synchronizes(sim_runt
         hole.free()
         assert device.memory_stats()["reserved_bytes"] == 64 * MIB
         device.allocate(40 * MIB).free()
-    assert calls["cuMemUnmap"] == calls["cuMemMap"] == device.memory_stats()["remaps"] == 4
-    assert calls["cuMemSetAccess"] == 1
+    assert calls["cuMemMap"] == device.memory_stats()["remaps"] == 20
+    assert (calls["cuMemSetAccess"], calls["cuMemUnmap"]) == (1, 0)
     assert not [call for call in calls if call in ("cuMemCreate", "cuMemRelease") or "Sync" in call]
 
 

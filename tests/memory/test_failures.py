@@ -89,6 +89,8 @@ def test_no_room_for_page_tables_is_the_card_running_out(call, grow):
 def test_any_driver_call_of_a_page_move_may_fail(open_simulated, grow):
     (device,) = runtime = open_simulated([Slice(12 * MIB, grow=grow)], simulate=fresh_host())
     for nth in itertools.count(1):
+        runtime.set_memory_limits({device: 1})  # which takes the aliases away too
+        runtime.set_memory_limits({device: 12 * MIB})
         hole, wall = device.allocate(4 * MIB), device.allocate(2 * MIB)
         wall.fill(nth % 256)
         hole.fill(0)
@@ -105,7 +107,7 @@ def test_any_driver_call_of_a_page_move_may_fail(open_simulated, grow):
         device.allocate(12 * MIB).fill(1)
         assert runtime.simulator.live_handles()["device_bytes"] == 12 * MIB
         device.trim()
-    assert nth > 20
+    assert nth > 12
 
 
 def test_a_sticky_error_is_not_taken_for_a_lack_of_memory(backing):

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -98,21 +98,23 @@ def test_record_stream_keeps_a_block_until_that_stream_has_passed(backing, runti
     assert device.allocate(32 * MIB).ptr == address
 
 
-def test_a_page_does_not_move_under_queued_work(sim_runtime):
-    device, neighbour = sim_runtime
+@pytest.mark.parametrize("taker", ["the same stream", "another stream"])
+def test_a_page_gets_a_second_address_under_queued_work(sim_runtime, taker):
+    device = sim_runtime["serve"]
+    stream = device.stream if taker == "the same stream" else device.create_stream()
     hole, _wall = device.allocate(30 * MIB), device.allocate(2 * MIB)
-    with ThreadPoolExecutor(1) as thread:
-        with sim_runtime.simulator.hold(device.stream):
-            hole.fill(1)
-            hole.free()
-            moving = thread.submit(device.allocate, 60 * MIB)
-            assert not wait([moving], timeout=0.05).done
-            # The waiting thread holds neither the GIL nor a lock.
-            assert device.memory_stats()["remaps"] == 0
-            neighbour.allocate(MIB).fill(1)
-            neighbour.synchronize()
-        moving.result().fill(2)
-    assert device.memory_stats()["remaps"] > 0
+    result = device.allocate_host(30 * MIB)
+    with sim_runtime.simulator.hold(device.stream):
+        hole.fill(1)
+        hole.copy_to(result)
+        hole.free()
+        moved = device.allocate(62 * MIB, stream)
+        moved.fill(2, stream)
+        assert device.memory_stats()["remaps"] == 31
+        assert not any(stream.is_idle() for _ in range(3))
+    stream.synchronize()
+    assert bytes(memoryview(result)[::MIB]) == b"\1" * 30
+    assert contents(moved)[::MIB] == b"\2" * 62
 
 
 def test_a_librarys_stream_is_ordered_like_ours_and_may_end_after_the_free(backing, runtime):

@@ -80,6 +80,7 @@ def count_calls(host, scenario):
         pytest.param(check_live, True, 999, marks=pytest.mark.soak),
     ],
 )
+@pytest.mark.filterwarnings("ignore:GPU 0 cannot map pages")
 def test_any_one_call_can_fail(scenario, gpu_has_virtual_memory, code):
     host = fresh_host(virtual_memory=gpu_has_virtual_memory)
     count_calls(host, scenario)  # the first run loads the driver too

@@ -103,7 +103,8 @@ void RecordStream(py::handle self, py::handle stream_or_none) {
   const BufferPin buffer(self);
   const auto stream = buffer.memory().StreamFor(stream_or_none);
   const BrieflyWithoutGil released;
-  buffer.RecordStream(stream);
+  // A library's work may reach it from a peer, although our own copies and fills do not.
+  buffer.memory().allocator->RecordStream(buffer.block(), stream);
 }
 
 void FreeBuffer(py::handle self) {

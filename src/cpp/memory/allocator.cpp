@@ -3,7 +3,8 @@
 #include <mutex>
 #include <vector>
 
-#include "memory/heap.hpp"
+#include "memory/census.hpp"
+#include "memory/search.hpp"
 #include "memory/size_text.hpp"
 #include "memory/waiter.hpp"
 
@@ -12,38 +13,27 @@ namespace {
 
 constexpr std::size_t kBlocksNamed = 5;
 
-// Every allocator of the process. Only opening, destruction and running out of memory come here,
-// and never with a heap's lock held.
-struct Census {
-  std::mutex mutex;
-  std::vector<const Allocator*> allocators;
-};
-
-Census& GetCensus() {
-  static Census& census = *new Census;  // outlives static destructors
-  return census;
-}
-
 void RefuseIfClosed(const Heap& heap, const std::string& name) {
   if (heap.closed) throw ClosedError(name + " is closed");
 }
 
-// Whether no work can touch the heap's memory any more.
-bool Drain(Heap& heap) {
-  Waiter waiter(heap);
+// Waits for the heap's own work. Returns what else must run first, or nothing if that is unknown.
+std::optional<Clearance> Drain(Heap& heap) {
   try {
-    {
-      const std::lock_guard lock(heap.lock);
-      heap.FindIdlePages();  // seals every epoch, and covers lent pages
-      Tickets work = heap.order().AllWork();
-      if (!AllSealed(work)) return false;
-      waiter.Expect(std::move(work));
-    }
-    waiter.WaitForAll();
-    return true;
+    Waiter waiter(heap);
+    Clearance all = heap.WhatAllAwaits();
+    if (waiter.Expect({all.work, {}})) waiter.WaitForAll();
+    all.Poll();
+    return all;
   } catch (const DriverError& error) {
-    return IsSticky(error.code()) || error.code() == CUDA_ERROR_DEINITIALIZED;
+    if (WorkWillNeverRun(error)) return Clearance{};
+    return std::nullopt;
   }
+}
+
+const char* NameOf(Shortage shortage) {
+  if (shortage == Shortage::kAddresses) return "the driver's addresses";
+  return shortage == Shortage::kCard ? "the card" : "its cap";
 }
 
 }  // namespace
@@ -52,39 +42,38 @@ Allocator::Allocator(std::shared_ptr<Context> context, const AllocatorOptions& o
     : context_(std::move(context)),
       name_(options.name),
       heap_(std::make_unique<Heap>(*context_, options)) {
+  Census& census = Census::Get();
+  census.DestroyClearedOrphans();
   Pages& pages = heap_->pages();
-  const auto fill = [&] { return pages.headroom() <= context_->ReadFreeBytes() && pages.Fill(); };
+  const auto fill = [&] { return pages.headroom() <= pages.ReadCardBytes() && pages.Fill(); };
   try {
     if (!options.grow && !fill()) {
-      ReclaimFromNeighbours();
+      census.ReclaimFor(*heap_);
       if (!fill()) throw CardFull(0);
     }
-    pages.MapSpares();
+    heap_->AdoptSpares();
   } catch (const CardFull&) {
     pages.ReleaseAll();
-    ThrowOutOfMemory("reserve its limit of " + SizeText(options.limit_bytes), true,
+    ThrowOutOfMemory("reserve its limit of " + SizeText(options.limit_bytes), Shortage::kCard,
                      options.limit_bytes);
   }
-  heap_->NotePeak();
-  const std::lock_guard lock(GetCensus().mutex);
-  GetCensus().allocators.push_back(this);
+  heap_->Publish();
+  census.Add(*heap_);
 }
 
 Allocator::~Allocator() {
-  bool drained = false;
   if (!InForkedChild()) {
-    {
-      const std::lock_guard lock(GetCensus().mutex);
-      std::erase(GetCensus().allocators, this);
-    }
     const InterruptScope uninterruptible(nullptr);
     CleanUp([&] {
-      for (int attempt = 0; attempt < 2 && !drained; ++attempt) drained = Drain(*heap_);
-      if (!drained) throw Error(name_ + " keeps its memory: work on it may still be running");
+      Census::Get().Remove(*heap_);
+      std::optional<Clearance> left = Drain(*heap_);
+      if (!left) left = Drain(*heap_);
+      if (!left) throw Error(name_ + " keeps its memory: work on it may still be running");
+      Census::Get().Bury(std::move(heap_), std::move(*left));
     });
   }
   // Unmapping under running work would end all CUDA work in the process.
-  if (!drained) heap_.release();  // NOLINT(bugprone-unused-return-value)
+  heap_.release();  // NOLINT(bugprone-unused-return-value)
 }
 
 Allocation Allocator::TryAllocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream) {
@@ -122,26 +111,28 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
   }
   Waiter waiter(*heap_);
   for (bool asked_neighbours = false;;) {
-    std::unique_lock lock(heap_->lock);
-    RefuseIfClosed(*heap_, name_);
-    if (nbytes == 0) return heap_->AllocateEmpty();
-    if (const Allocation found = heap_->TryAllocate(nbytes, *stream); found.block != nullptr) {
-      return found;
+    Shortage shortage{};
+    bool must_wait = false;
+    {
+      const PagesLock lock(*heap_);
+      RefuseIfClosed(*heap_, name_);
+      if (nbytes == 0) return heap_->AllocateEmpty();
+      // The fast path may have failed only for want of the lock.
+      const Allocation found = for_graph ? Allocation{} : heap_->TryAllocate(nbytes, *stream);
+      if (found.block != nullptr) return found;
+      const auto outcome = Search::Run(*heap_, {nbytes, stream, for_graph, asked_neighbours});
+      if (outcome.allocation.block != nullptr) return outcome.allocation;
+      shortage = outcome.shortage;
+      must_wait = waiter.Expect(outcome.wait_for);
+      if (!must_wait && (shortage == Shortage::kCap || asked_neighbours))
+        heap_->counters().refusals.Add(1);
     }
-    Heap::Attempt attempt = heap_->Allocate(nbytes, stream, asked_neighbours, for_graph);
-    heap_->NotePeak();
-    if (attempt.allocation.block != nullptr) return attempt.allocation;
-    const bool must_wait = waiter.Expect(std::move(attempt.wait_for));
-    const bool refused = !must_wait && (!attempt.card_ran_out || asked_neighbours);
-    if (refused) heap_->counters().refusals.Add(1);
-    lock.unlock();
-
     if (must_wait) {
       waiter.WaitForAny();
-    } else if (attempt.card_ran_out && !std::exchange(asked_neighbours, true)) {
-      ReclaimFromNeighbours();
+    } else if (shortage != Shortage::kCap && !std::exchange(asked_neighbours, true)) {
+      Census::Get().ReclaimFor(*heap_);
     } else {
-      ThrowOutOfMemory("allocate " + SizeText(nbytes), attempt.card_ran_out, nbytes);
+      ThrowOutOfMemory("allocate " + SizeText(nbytes), shortage, nbytes);
     }
   }
 }
@@ -149,7 +140,7 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
 void Allocator::PrepareForCapture() {
   RefuseInForkedChild();
   const std::lock_guard lock(heap_->lock);
-  heap_->order().Refresh();
+  heap_->order().SealOwnWork();
 }
 
 bool Allocator::TryFree(Block* block) noexcept {
@@ -157,7 +148,7 @@ bool Allocator::TryFree(Block* block) noexcept {
   Heap& heap = *heap_;
   if (!heap.lock.try_lock()) return false;
   const std::lock_guard lock(heap.lock, std::adopt_lock);
-  if ((block->marks & StreamOrder::kHasUses) != 0) return false;
+  if (block->has_uses) return false;
   heap.Free(block);
   return true;
 }
@@ -192,28 +183,7 @@ void Allocator::MarkLent(Block* block) noexcept {
 
 std::size_t Allocator::Trim() {
   RefuseInForkedChild();
-  Waiter waiter(*heap_);
-  std::size_t released_bytes = 0;
-  // Blocks wait for their other streams, then pages for their blocks' own. Other threads may go on
-  // freeing, so there is a last round.
-  for (int rounds_left = 2;; --rounds_left) {
-    std::unique_lock lock(heap_->lock);
-    Tickets work;
-    if (heap_->pages().growing()) {
-      const Heap::IdlePages idle = heap_->FindIdlePages();
-      released_bytes += heap_->Release(idle.settled);
-      if (rounds_left > 0) {
-        work = heap_->WithholdUnsettled(idle);
-        AddTickets(work, heap_->order().PendingWork());
-      }
-    }
-    if (!waiter.Expect(std::move(work))) {
-      heap_->order().DropStreams(heap_->closed);
-      return released_bytes;
-    }
-    lock.unlock();
-    waiter.WaitForAll();
-  }
+  return ReleaseIdlePages(false);
 }
 
 void Allocator::Close() {
@@ -223,12 +193,36 @@ void Allocator::Close() {
     heap_->closed = true;
     heap_->pages().set_growing(true);
   }
-  Trim();
+  ReleaseIdlePages(true);  // there may be no next time
+}
+
+std::size_t Allocator::ReleaseIdlePages(bool patient) {
+  Census::Get().DestroyClearedOrphans();
+  Waiter waiter(*heap_);
+  std::size_t released_bytes = 0;
+  for (int round = 0;; ++round) {
+    bool must_wait = false;
+    {
+      const PagesLock lock(*heap_);
+      if (heap_->pages().growing()) {
+        if (round == 0) heap_->WithdrawIdlePages();  // once: other threads may go on freeing
+        released_bytes += heap_->ReleaseCleared();
+        Clearance awaited = heap_->WhatWithdrawnAwait();
+        if (!patient) awaited.guards.clear();
+        must_wait = (round == 0 || patient) && waiter.Expect(awaited);
+      }
+      if (!must_wait && round > 0) {
+        heap_->order().DropStreams(heap_->closed);
+        return released_bytes;
+      }
+    }
+    if (must_wait) waiter.WaitForAll();
+  }
 }
 
 MemoryStats Allocator::Stats() const {
   RefuseInForkedChild();
-  return heap_->stats();
+  return heap_->counters().Read();
 }
 
 void Allocator::ResetPeaks() {
@@ -263,28 +257,10 @@ std::size_t Allocator::granularity_bytes() const noexcept { return heap_->pages(
 Backing Allocator::backing() const noexcept { return heap_->pages().backing(); }
 
 std::size_t Allocator::ReservedOnGpu(const Context& context) {
-  RefuseInForkedChild();
-  const std::lock_guard lock(GetCensus().mutex);
-  std::size_t bytes = 0;
-  for (const Allocator* allocator : GetCensus().allocators) {
-    if (&allocator->context_->primary() == &context.primary()) {
-      bytes += allocator->Stats().reserved_bytes;
-    }
-  }
-  return bytes;
+  return Census::Get().ReservedOnGpu(context);
 }
 
-void Allocator::ReclaimFromNeighbours() const {
-  const std::lock_guard census_lock(GetCensus().mutex);
-  for (const Allocator* other : GetCensus().allocators) {
-    if (other == this || &other->context_->primary() != &context_->primary()) continue;
-    Heap& heap = *other->heap_;
-    const std::lock_guard lock(heap.lock);
-    if (heap.pages().growing()) heap.Release(heap.FindIdlePages().settled);
-  }
-}
-
-void Allocator::ThrowOutOfMemory(const std::string& action, bool card_ran_out,
+void Allocator::ThrowOutOfMemory(const std::string& action, Shortage shortage,
                                  std::size_t request_bytes) const {
   const MemoryStats stats = Stats();
   const std::size_t free_bytes = context_->ReadFreeBytes();
@@ -292,9 +268,11 @@ void Allocator::ThrowOutOfMemory(const std::string& action, bool card_ran_out,
   const std::size_t ours = ReservedOnGpu(*context_);
   const std::size_t capacity = RoundDown(stats.limit_bytes, granularity_bytes());
   std::string why;
-  if (!card_ran_out && request_bytes <= capacity - std::min(capacity, stats.in_use_bytes)) {
+  if (shortage == Shortage::kCap &&
+      request_bytes <= capacity - std::min(capacity, stats.in_use_bytes)) {
     why = " The rest lies in gaps between live blocks, or is kept by a graph capture.";
-  } else if (!card_ran_out && request_bytes <= stats.limit_bytes - stats.in_use_bytes) {
+  } else if (shortage == Shortage::kCap &&
+             request_bytes <= stats.limit_bytes - stats.in_use_bytes) {
     why = " A limit is rounded down to a multiple of " + SizeText(granularity_bytes()) + ".";
   }
   std::string largest;
@@ -304,12 +282,11 @@ void Allocator::ThrowOutOfMemory(const std::string& action, bool card_ran_out,
   }
   if (!largest.empty()) why += largest + ".";
   throw DeviceOutOfMemory(
-      name_ + " cannot " + action + ": " + (card_ran_out ? "the card" : "its cap") +
-          " ran out. It has " + SizeText(stats.in_use_bytes) + " in use and " +
-          SizeText(stats.reserved_bytes) + " reserved, and its limit is " +
-          SizeText(stats.limit_bytes) + "." + why + " GPU " + std::to_string(context_->ordinal()) +
-          " has " + SizeText(free_bytes) + " free of " + SizeText(total_bytes) +
-          ": virtual devices hold " + SizeText(ours) + ", and " +
+      name_ + " cannot " + action + ": " + NameOf(shortage) + " ran out. It has " +
+          SizeText(stats.in_use_bytes) + " in use and " + SizeText(stats.reserved_bytes) +
+          " reserved, and its limit is " + SizeText(stats.limit_bytes) + "." + why + " GPU " +
+          std::to_string(context_->ordinal()) + " has " + SizeText(free_bytes) + " free of " +
+          SizeText(total_bytes) + ": virtual devices hold " + SizeText(ours) + ", and " +
           SizeText(total_bytes - std::min(total_bytes, free_bytes + ours)) +
           " is outside the caps (CUDA contexts, other libraries and other processes).",
       name_, request_bytes, stats);

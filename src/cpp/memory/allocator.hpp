@@ -55,6 +55,9 @@ struct AllocatorOptions {
   Backing backing = Backing::kAuto;
 };
 
+// What ran out.
+enum class Shortage : std::uint8_t { kCap, kCard, kAddresses };
+
 struct Block;
 class Heap;
 
@@ -81,7 +84,7 @@ class Allocator {
 
   // The fast path: it neither calls the driver nor waits. A null block means "call Allocate".
   Allocation TryAllocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
-  // May wait for queued work.
+  // On pages it never waits on the host. On regions it may, to free idle ones.
   Allocation Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
   // For a graph, so `stream` may be capturing. No queued work can touch the block, except what
   // `stream` had queued when its capture began. May wait for the device's own work.
@@ -100,7 +103,8 @@ class Allocator {
   // A library has the block, and may use it on streams that it never names. It takes no lock.
   void MarkLent(Block* block) noexcept;
 
-  // Gives unused pages back to the driver if the device grows. Returns the bytes released.
+  // Gives unused pages back to the driver if the device grows. Returns the bytes released. It
+  // waits for the device's own work. A page that another tenant's may touch is left for next time.
   std::size_t Trim();
   // Releases all that is unused. Live blocks stay valid; allocating throws ClosedError.
   void Close();
@@ -124,9 +128,8 @@ class Allocator {
   Allocation AllocateSlowly(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
                             bool for_graph);
 
-  // Takes back the idle pages of the other growing devices on the GPU. It does not wait.
-  void ReclaimFromNeighbours() const;
-  [[noreturn]] void ThrowOutOfMemory(const std::string& action, bool card_ran_out,
+  std::size_t ReleaseIdlePages(bool patient);
+  [[noreturn]] void ThrowOutOfMemory(const std::string& action, Shortage shortage,
                                      std::size_t request_bytes) const;
 
   const std::shared_ptr<Context> context_;

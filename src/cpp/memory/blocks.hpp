@@ -1,10 +1,11 @@
-// Block bookkeeping in constant time. It deals in offsets and knows nothing of CUDA.
+// Block bookkeeping in constant time. It deals in addresses, and knows nothing of CUDA or streams.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -24,26 +25,32 @@ struct Range {
 
   std::size_t size() const noexcept { return end - begin; }
   bool Overlaps(Range other) const noexcept { return begin < other.end && other.begin < end; }
+  void Span(Range other) noexcept {
+    *this = {std::min(begin, other.begin), std::max(end, other.end)};
+  }
+  auto operator<=>(const Range&) const = default;
 };
 
-class FreeList;
+inline constexpr Range kNoRange{SIZE_MAX, 0};  // Span makes it the other range
+
+class Lane;
 
 // One cache line.
 struct alignas(64) Block {
-  std::size_t offset = 0;
+  std::size_t address = 0;
   std::size_t size = 0;
-  Block* before = nullptr;  // neighbours by offset
+  Block* before = nullptr;  // neighbours in the arena
   Block* after = nullptr;
   Block* previous = nullptr;  // neighbours in a bin
-  Block* next = nullptr;
-  FreeList* owner = nullptr;
-  std::uint64_t epoch : 40 = 0;  // when it was freed, on its owner's clock
+  Block* next = nullptr;      // once it is taken, the next piece of a stitched block
+  Lane* lane = nullptr;       // of the stream that it was allocated on; null unless it is live
   bool free = false;
-  std::uint8_t marks = 0;          // the user's own, cleared by Take
-  std::atomic<bool> lent = false;  // the same, but set without a lock
+  bool joined = false;             // a block may lie across its border with `before`
+  bool has_uses = false;           // by other streams
+  std::atomic<bool> lent = false;  // set without a lock
 
-  std::size_t end() const noexcept { return offset + size; }
-  Range range() const noexcept { return {offset, end()}; }
+  std::size_t end() const noexcept { return address + size; }
+  Range range() const noexcept { return {address, end()}; }
 };
 
 // Free blocks in bins by size, 32 bins to each power of two, with a bitmap of the bins in use.
@@ -139,7 +146,7 @@ class FreeList {
         bins = used_bins_[word];
       }
       Block* block = bins_[word * 64 + std::countr_zero(bins)];
-      if (block->offset < lowest->offset) lowest = block;
+      if (block->address < lowest->address) lowest = block;
     }
     return lowest;
   }
@@ -149,15 +156,8 @@ class FreeList {
   std::array<Block*, std::size_t{kWords} * 64> bins_{};
 };
 
-// Where a block could go: in a free block, or in the tail if `hole` is null.
-struct Spot {
-  Block* hole = nullptr;
-  std::size_t offset = 0;
-};
-
-// The blocks that tile an endless range from offset 0 up to the top, above which none ever was.
-// Free neighbours merge if they have one owner. The last block is in no bin while it is free: with
-// all above it, it is its owner's tail, which is used only if no hole fits.
+// The arena: blocks that tile all the memory that was appended, in that order. Free neighbours
+// merge. The last block is in no bin while it is free: it is the tail, used only if no hole fits.
 class Blocks {
  public:
   Blocks() noexcept {
@@ -170,98 +170,84 @@ class Blocks {
   Block* first() const noexcept { return bottom_.after; }
   Block* last() const noexcept { return top_.before; }
   const Block* top() const noexcept { return &top_; }
+  Block* tail() const noexcept { return last()->free ? last() : nullptr; }
 
-  Spot Tail(const FreeList& owner) const noexcept {
-    return {nullptr, IsFreeIn(last(), owner) ? last()->offset : top_.offset};
+  // A free block that fits well, or null.
+  Block* Find(std::size_t size) const noexcept {
+    if (Block* hole = holes_.FindFit(size)) return hole;
+    return last()->free && last()->size >= size ? last() : nullptr;
   }
 
-  Spot Find(const FreeList& owner, std::size_t size) const noexcept {
-    Block* hole = owner.FindFit(size);
-    return hole != nullptr ? Spot{hole, hole->offset} : Tail(owner);
+  // The first free block of `size` or more that `accept` takes: small holes first, the tail last.
+  template <typename Accept>
+  Block* FindIf(std::size_t size, Accept&& accept) const {
+    if (Block* hole = holes_.FindIf(size, accept)) return hole;
+    return last()->free && last()->size >= size && accept(*last()) ? last() : nullptr;
   }
 
-  // Call before Take, which then cannot fail.
-  void Reserve() {
-    while (unused_count_ < 3) Recycle(&storage_.emplace_back());
+  // Afterwards so many calls of Take or Append cannot fail.
+  void Reserve(std::size_t calls = 1) {
+    while (unused_count_ < 2 * calls) Recycle(&storage_.emplace_back());
   }
 
-  Block* Take(FreeList& owner, Spot spot, std::size_t size) noexcept {
-    Block* block = spot.hole;
-    if (block != nullptr) {
-      owner.Remove(block);
-    } else {
-      block = ExtendTail(owner, spot.offset + size);
+  // Takes part of a free block. What lies before the part is still `hole` afterwards.
+  Block* Take(Block* hole, Range part) noexcept {
+    Unlink(hole);
+    Block* block = hole;
+    if (hole->address != part.begin) [[unlikely]] {
+      block = Split(hole, part.begin - hole->address);
+      Link(hole);
     }
-    if (block->offset != spot.offset) [[unlikely]] {
-      Block* skipped = block;
-      block = Split(skipped, spot.offset - skipped->offset);
-      Link(skipped);
-    }
-    if (block->size != size) Link(Split(block, size));
+    if (block->size != part.size()) Link(Split(block, part.size()));
     block->free = false;
-    block->marks = 0;
-    block->lent.store(false, std::memory_order_relaxed);
+    block->next = nullptr;
     return block;
   }
 
-  // Frees a block into its owner's list. Returns it as merged, with the latest epoch of its parts.
-  Block* Put(Block* block, std::uint64_t epoch) noexcept {
-    FreeList& owner = *block->owner;
-    if (Block* after = block->after; IsFreeIn(after, owner)) {
+  // Frees a block, and returns it as merged.
+  Block* Put(Block* block) noexcept {
+    if (Block* after = block->after; after->free && after->joined) {
       Unlink(after);
-      epoch = std::max<std::uint64_t>(epoch, after->epoch);
       Absorb(block, after);
     }
-    if (Block* before = block->before; IsFreeIn(before, owner)) {
-      owner.Remove(before);
-      epoch = std::max<std::uint64_t>(epoch, before->epoch);
+    if (Block* before = block->before; before->free && block->joined) {
+      holes_.Remove(before);
       Absorb(before, block);
       block = before;
     }
     block->free = true;
-    block->epoch = epoch;
     Link(block);
     return block;
   }
 
-  // Gives a free block, or its first `size` bytes after Reserve, to another owner.
-  Block* Transfer(Block* block, FreeList& owner, std::uint64_t epoch,
-                  std::size_t size = SIZE_MAX) noexcept {
-    Unlink(block);
-    if (block->size > size) Link(Split(block, size));
-    block->owner = &owner;
-    return Put(block, epoch);
+  // Adds free memory. It may be `joined` only if it begins where the last block ends.
+  void Append(Range range, bool joined) noexcept {
+    Block* before = last();
+    Block* block = Split(before, before->size);
+    if (before->free) holes_.Insert(before);
+    block->address = range.begin;
+    block->size = range.size();
+    block->joined = joined;
+    Put(block);
   }
 
-  void TransferAll(FreeList& from, FreeList& to, std::uint64_t epoch) noexcept {
-    while (Block* block = from.FindFit(kBlockAlignment)) Transfer(block, to, epoch);
-    if (IsFreeIn(last(), from)) Transfer(last(), to, epoch);
+  // Forgets the memory of a taken block.
+  void Remove(Block* block) noexcept {
+    Block* before = block->before;
+    if (before->free) Unlink(before);
+    before->after = block->after;
+    before->after->before = before;
+    before->after->joined = false;
+    if (before->free) Link(before);
+    Recycle(block);
   }
 
  private:
-  static bool IsFreeIn(const Block* block, const FreeList& owner) noexcept {
-    return block->free && block->owner == &owner;
-  }
-
   void Link(Block* block) noexcept {
-    if (block->after != &top_) block->owner->Insert(block);
+    if (block->after != &top_) holes_.Insert(block);
   }
   void Unlink(Block* block) noexcept {
-    if (block->after != &top_) block->owner->Remove(block);
-  }
-
-  // Returns a free last block of `owner` that reaches `end`.
-  Block* ExtendTail(FreeList& owner, std::size_t end) noexcept {
-    Block* block = last();
-    if (!IsFreeIn(block, owner)) {
-      if (block->free) block->owner->Insert(block);
-      block = Split(block, block->size);
-      block->owner = &owner;
-      block->epoch = 0;
-    }
-    top_.offset = std::max(top_.offset, end);
-    block->size = top_.offset - block->offset;
-    return block;
+    if (block->after != &top_) holes_.Remove(block);
   }
 
   // Returns what lies past `size` as a free block that is in no bin yet.
@@ -269,13 +255,12 @@ class Blocks {
     Block* rest = unused_;
     unused_ = rest->next;
     --unused_count_;
-    rest->offset = block->offset + size;
+    rest->address = block->address + size;
     rest->size = block->size - size;
     rest->before = block;
     rest->after = block->after;
-    rest->owner = block->owner;
-    rest->epoch = block->epoch;
     rest->free = true;
+    rest->joined = true;
     block->size = size;
     block->after->before = rest;
     block->after = rest;
@@ -297,6 +282,7 @@ class Blocks {
 
   Block bottom_;  // sentinels, never free
   Block top_;
+  FreeList holes_;
   Block* unused_ = nullptr;
   std::size_t unused_count_ = 0;
   std::deque<Block> storage_;

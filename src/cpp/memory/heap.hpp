@@ -1,80 +1,87 @@
-// An allocator's state, and every decision that is made under its lock.
+// An allocator's state, all under one lock. README.md explains it.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <unordered_map>
 
-#include "memory/allocator.hpp"
 #include "memory/counters.hpp"
+#include "memory/order/clearance.hpp"
 #include "memory/order/stream_order.hpp"
-#include "memory/pages/pages.hpp"
+#include "memory/pages/aliases.hpp"
 #include "memory/spin_lock.hpp"
 
 namespace gpustream {
 
-// Nothing here waits: a method that needs queued work to finish returns tickets for it.
-//
-// Where a block goes does not depend on the limit or on which pages are mapped, as long as pages
-// can be brought to it at once. So a repeated step repeats its addresses.
+// Part of a free block.
+struct Spot {
+  Block* hole = nullptr;
+  Range range;
+};
+
+// Nothing here waits: a method that needs queued work to finish returns a clearance for it.
 class Heap {
  public:
-  // With neither a block nor work to wait for, memory has run out.
-  struct Attempt {
-    Allocation allocation;
-    Tickets wait_for;
-    bool card_ran_out = false;
-  };
-
   // It holds no memory yet.
   Heap(Context& context, const AllocatorOptions& options);
   ~Heap() { pages_->ReleaseAll(); }
 
-  // No driver call. `nbytes` is not 0.
+  // No driver call. `nbytes` is not 0. If it gives nothing, a Search goes on.
   Allocation TryAllocate(std::size_t nbytes, const GpuStream& stream) {
     Lane* lane = order_.FindAttached(stream);
     if (lane == nullptr || nbytes > pages_->capacity()) return {};
-    return TakeIfBacked(*lane, RoundUp(nbytes, kBlockAlignment));
+    const std::size_t size = RoundUp(nbytes, kBlockAlignment);
+    Block* hole = blocks_.Find(size);
+    if (hole == nullptr) return {};
+    const Range range{hole->address, hole->address + size};
+    return order_.IsOpenTo(*lane, range) ? Take(*lane, {hole, range}) : TryDetour(*lane, size);
   }
-  // Unless `insist`, it stops short of waits of any kind if the card's memory is what it lacks.
-  Attempt Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream, bool insist,
-                   bool for_graph);
-
-  void Free(Block* block) noexcept {
-    counters_.in_use_bytes.Subtract(block->size);
-    block->marks |= kFreed;
-    if (block->lent.load(std::memory_order_relaxed)) {
-      lent_ = {std::min(lent_.begin, block->offset), std::max(lent_.end, block->end())};
-    }
-    order_.Free(block);
-  }
-  std::vector<LiveBlock> LiveBlocks() const;
-  std::size_t LargestAllocation();
-
-  // Pages under no live block, in order: those that no work can touch, and all.
-  struct IdlePages {
-    std::vector<Range> settled;
-    std::vector<Range> all;
-    std::vector<Tickets> work;  // for each of `all`
-  };
-  IdlePages FindIdlePages();
-  // Keeps new blocks off the pages that work can still touch. Returns that work.
-  Tickets WithholdUnsettled(const IdlePages& idle);
-  // Pages stay withheld until the last waiter leaves.
-  void AddWaiter() noexcept { ++waiters_; }
-  void RemoveWaiter();
-
-  // Gives the spares and these pages back to the driver. Returns the bytes.
-  std::size_t Release(std::span<const Range> pages);
-
-  MemoryStats stats() const noexcept { return counters_.Read(); }
-  Counters& counters() noexcept { return counters_; }
-  void set_limit(std::size_t limit_bytes) noexcept;
-  void NotePeak() noexcept;
   Allocation AllocateEmpty() noexcept {
     counters_.allocations.Add(1);
     return {&empty_, 0};
   }
   // It needs no lock, which reading the block's size would.
   bool IsEmpty(const Block* block) const noexcept { return block == &empty_; }
+
+  void Free(Block* block) noexcept {
+    const bool reusable = order_.Claim(block);
+    --std::exchange(block->lane, nullptr)->live_blocks;
+    if (block->next != nullptr || block->lent.load(std::memory_order_relaxed)) [[unlikely]] {
+      FreeLentOrStitched(block, reusable);
+      return;
+    }
+    counters_.in_use_bytes.Subtract(block->size);
+    if (reusable) blocks_.Put(block);
+  }
+
+  std::vector<LiveBlock> LiveBlocks() const;
+  std::size_t LargestAllocation();
+
+  // Pages leave in two steps (withdrawal.cpp). They are withdrawn from the arena once no live block
+  // lies on them, and evicted once they are cleared. Until then a search may restore them.
+  std::size_t CountIdleBytes();
+  void WithdrawIdlePages();
+  void PollWithdrawn() { WhatWithdrawnAwait().Poll(); }
+  Clearance WhatWithdrawnAwait() const;
+  std::size_t withdrawn_bytes() const noexcept;
+  std::size_t cleared_bytes() const noexcept;
+  // Makes spares of cleared pages, the highest first, until no more than `floor_bytes` is mapped.
+  void EvictCleared(std::size_t floor_bytes);
+  // Gives the cleared pages and the spares back to the driver. Returns the bytes.
+  std::size_t ReleaseCleared();
+  // Restores pages of `least_page` bytes or more, the lowest first, until a hole has `hole_bytes`.
+  bool RestoreWithdrawn(std::size_t hole_bytes = SIZE_MAX, std::size_t least_page = 0) noexcept;
+  // What must have run before the heap is destroyed.
+  Clearance WhatAllAwaits();
+
+  // Puts the spares into the arena. May throw CardFull.
+  void AdoptSpares();
+  void set_limit(std::size_t limit_bytes) noexcept;
+  // Shows the pages' figures in the statistics. Call it before unlocking, if they may have changed.
+  void Publish() noexcept;
+
+  Context& context() const noexcept { return *context_; }
+  Counters& counters() noexcept { return counters_; }
   Pages& pages() noexcept { return *pages_; }
   StreamOrder& order() noexcept { return order_; }
 
@@ -82,41 +89,54 @@ class Heap {
   bool closed = false;
 
  private:
-  static constexpr std::uint8_t kFreed = StreamOrder::kHasUses << 1;
-  static constexpr Range kNothing{SIZE_MAX, 0};
+  friend class Search;
 
-  Allocation TakeIfBacked(Lane& lane, std::size_t size) {
-    const Spot spot = blocks_.Find(lane, size);
-    if (const CUdeviceptr address = pages_->Translate({spot.offset, spot.offset + size})) {
-      return {Take(lane, spot, size), address};
-    }
-    // No region can be brought to the block, so the block goes to a region.
-    return pages_->backing() == Backing::kRegions ? TakeAnyBacked(lane, size) : Allocation{};
+  struct Stitched {
+    Aliases::Alias* alias;
+    CUdeviceptr address;
+    std::size_t size;
+  };
+
+  struct Withdrawn {
+    Block* page;
+    Clearance clearance;
+  };
+
+  Allocation Take(Lane& lane, Spot spot) {
+    blocks_.Reserve();
+    Block* block = blocks_.Take(spot.hole, spot.range);
+    CountAsLive(lane, block, block->size);
+    return {block, block->address};
   }
 
-  Block* Take(Lane& lane, Spot spot, std::size_t size) {
-    blocks_.Reserve();
+  void CountAsLive(Lane& lane, Block* block, std::size_t size) noexcept {
+    block->lane = &lane;
     ++lane.live_blocks;
     counters_.allocations.Add(1);
     counters_.in_use_bytes.Add(size);
     counters_.peak_in_use_bytes.RaiseTo(counters_.in_use_bytes.get());
-    return blocks_.Take(lane, spot, size);
   }
 
-  Attempt Search(Lane& lane, GpuStream& stream, std::size_t size, bool insist);
-  Allocation TakeAnyBacked(Lane& lane, std::size_t size);
-  Allocation TakeWithPages(Lane& lane, std::size_t size, Supply& supply);
-  std::optional<PageMoves> FindMoves(const Lane& lane, std::size_t size,
-                                     const Supply& supply) const;
-  void GuardLentPages();
+  Allocation TryDetour(Lane& lane, std::size_t size);
+  // The first place that is open to the taker, in the smallest hole that has one.
+  Spot FindOpen(Taker taker, std::size_t size);
+  // The stretches of free memory that are open to the taker and hold a whole page.
+  std::vector<Spot> FindOpenPages(Taker taker);
+  void FreeLentOrStitched(Block* block, bool reusable) noexcept;
+  // What must have run before `range` is unmapped. `for_lent` is made on first need, to be shared.
+  Clearance ClearanceFor(Range range, std::optional<Clearance>& for_lent);
+  void CheckInvariants() const noexcept;
 
-  Context& context_;
+  const std::shared_ptr<Context> context_;
   std::unique_ptr<Pages> pages_;
   Counters counters_;
-  Range lent_ = kNothing;  // spans the lent blocks that were freed since GuardLentPages
-  int waiters_ = 0;
+  StreamOrder order_;
   Blocks blocks_;
-  StreamOrder order_{blocks_};
+  int detours_left_ = 0;   // until busy streams are asked again
+  Range lent_ = kNoRange;  // spans all the lent blocks that were freed
+  std::unordered_map<const Block*, Stitched> stitched_;  // by first piece
+  std::optional<Clearance> condemned_aliases_await_;
+  std::map<std::size_t, Withdrawn> withdrawn_;  // by address
   Block empty_;
 };
 

@@ -10,13 +10,14 @@
 #include <utility>
 
 #include "memory/blocks.hpp"
+#include "memory/order/clearance.hpp"
 #include "stream/wait.hpp"
 
 namespace gpustream {
 namespace {
 
 constexpr std::size_t kSmallestBlockBytes = 4096;
-constexpr std::size_t kCacheBytes = std::size_t{256} << 20;
+constexpr std::size_t kQueuesPolledAtOnce = 8;
 
 // Eight sizes between powers of two, so that similar requests share blocks and little is wasted.
 std::size_t CapacityFor(std::size_t nbytes) {
@@ -78,8 +79,10 @@ void HostBlock::RecordUse(const std::shared_ptr<GpuStream>& stream) {
   });
   if (use == uses_.end()) {
     ForgetFinishedUses();
-    use = uses_.insert(uses_.end(), {stream, std::make_unique<GpuEvent>(stream->context())});
+    use = uses_.insert(uses_.end(),
+                       {stream, stream->handle(), std::make_unique<GpuEvent>(stream->context())});
   }
+  uses_.splice(uses_.end(), uses_, use);
   stream->Record(*use->end);
 }
 
@@ -89,11 +92,13 @@ bool HostBlock::IsIdle() {
   return uses_.empty();
 }
 
+CUstream HostBlock::LastStream() {
+  const std::lock_guard lock(mutex_);
+  return uses_.empty() ? nullptr : uses_.back().handle;
+}
+
 void HostBlock::ForgetFinishedUses() {
-  // One at a time: a query that throws must leave no moved-from entry.
-  for (auto use = uses_.begin(); use != uses_.end();) {
-    use = use->end->IsDone() ? uses_.erase(use) : std::next(use);
-  }
+  while (!uses_.empty() && uses_.front().end->IsDone()) uses_.pop_front();
 }
 
 std::shared_ptr<HostBlock> HostPool::Allocate(std::size_t nbytes) {
@@ -106,11 +111,10 @@ std::shared_ptr<HostBlock> HostPool::Allocate(std::size_t nbytes) {
   const std::size_t capacity_bytes = CapacityFor(nbytes);
   std::unique_ptr<HostBlock> block = TakeCached(capacity_bytes);
   if (!block) {
-    Evict(kCacheBytes);
     try {
       block = std::make_unique<HostBlock>(context_, capacity_bytes);
     } catch (const OutOfMemoryError&) {
-      Evict(0);
+      UnpinIdle();
       block = std::make_unique<HostBlock>(context_, capacity_bytes);
     }
   }
@@ -123,8 +127,19 @@ std::shared_ptr<HostBlock> HostPool::Allocate(std::size_t nbytes) {
   return lent;
 }
 
+void HostPool::Trim() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (cached_.empty()) return;
+  }
+  Guard work(*context_);
+  work.Poll();
+  work.Poll();  // an event on a stream that has just drained may need a moment
+  if (work.HasPassed()) UnpinIdle();
+}
+
 void HostPool::Close() {
-  std::vector<std::unique_ptr<HostBlock>> cached;  // destroyed after the lock is released
+  decltype(cached_) cached;  // destroyed after the lock is released
   const std::lock_guard lock(mutex_);
   closed_ = true;
   cached.swap(cached_);
@@ -133,13 +148,22 @@ void HostPool::Close() {
 std::unique_ptr<HostBlock> HostPool::TakeCached(std::size_t capacity_bytes) {
   const std::lock_guard lock(mutex_);
   if (closed_) throw ClosedError("the Runtime is closed");
-  const auto found = std::ranges::find_if(cached_, [&](const auto& block) {
-    return block->capacity_bytes() == capacity_bytes && block->IsIdle();
-  });
+  const auto found = cached_.find(capacity_bytes);
   if (found == cached_.end()) return nullptr;
-  std::unique_ptr<HostBlock> block = std::move(*found);
-  cached_.erase(found);
-  return block;
+  std::list<Queue>& queues = found->second;
+  for (std::size_t left = std::min(queues.size(), kQueuesPolledAtOnce); left > 0; --left) {
+    auto& blocks = queues.front().blocks;
+    if (!blocks.front()->IsIdle()) {
+      queues.splice(queues.end(), queues, queues.begin());
+      continue;
+    }
+    std::unique_ptr<HostBlock> block = std::move(blocks.front());
+    blocks.pop_front();
+    if (blocks.empty()) queues.pop_front();
+    if (queues.empty()) cached_.erase(found);
+    return block;
+  }
+  return nullptr;
 }
 
 void HostPool::TakeBack(std::unique_ptr<HostBlock> block) {
@@ -148,23 +172,28 @@ void HostPool::TakeBack(std::unique_ptr<HostBlock> block) {
     const std::lock_guard lock(directory.mutex);
     directory.blocks.erase(AddressOf(block->data()));
   }
+  CUstream stream = block->LastStream();
   const std::lock_guard lock(mutex_);
-  if (!closed_) cached_.push_back(std::move(block));
+  if (closed_) return;
+  std::list<Queue>& queues = cached_[block->capacity_bytes()];
+  auto queue = std::ranges::find(queues, stream, &Queue::stream);
+  if (queue == queues.end()) queue = queues.insert(queues.end(), Queue{stream, {}});
+  queue->blocks.push_back(std::move(block));
 }
 
-void HostPool::Evict(std::size_t keep_bytes) {
-  std::vector<std::unique_ptr<HostBlock>> evicted;  // destroyed after the lock is released
+void HostPool::UnpinIdle() {
+  std::vector<std::unique_ptr<HostBlock>> idle;  // destroyed after the lock is released
   const std::lock_guard lock(mutex_);
-  std::size_t cached_bytes = 0;
-  for (const auto& block : cached_) cached_bytes += block->capacity_bytes();
-  for (auto block = cached_.begin(); block != cached_.end() && cached_bytes > keep_bytes;) {
-    if (!(*block)->IsIdle()) {
-      ++block;
-      continue;
+  for (auto sized = cached_.begin(); sized != cached_.end();) {
+    std::list<Queue>& queues = sized->second;
+    for (auto queue = queues.begin(); queue != queues.end();) {
+      auto& blocks = queue->blocks;
+      for (; !blocks.empty() && blocks.front()->IsIdle(); blocks.pop_front()) {
+        idle.push_back(std::move(blocks.front()));
+      }
+      queue = blocks.empty() ? queues.erase(queue) : std::next(queue);
     }
-    cached_bytes -= (*block)->capacity_bytes();
-    evicted.push_back(std::move(*block));
-    block = cached_.erase(block);
+    sized = queues.empty() ? cached_.erase(sized) : std::next(sized);
   }
 }
 

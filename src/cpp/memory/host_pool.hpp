@@ -1,7 +1,11 @@
-// Pinned host memory. Pinning and unpinning are slow and may stall the card, so blocks are cached.
+// Pinned host memory. Pinning is slow, and unpinning waits for every tenant's kernels. So blocks
+// stay cached until the host runs out, or until a trim finds the GPU idle.
 #pragma once
 
 #include <cstddef>
+#include <deque>
+#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -28,10 +32,13 @@ class HostBlock {
   // Call it after enqueuing a copy.
   void RecordUse(const std::shared_ptr<GpuStream>& stream);
   bool IsIdle();
+  // Of the latest copy that is not known to have run, or null.
+  CUstream LastStream();
 
  private:
   struct Use {
     std::weak_ptr<GpuStream> stream;
+    CUstream handle;
     std::unique_ptr<GpuEvent> end;
   };
 
@@ -41,7 +48,7 @@ class HostBlock {
   std::size_t capacity_bytes_;
   void* data_ = nullptr;
   std::mutex mutex_;
-  std::vector<Use> uses_;
+  std::list<Use> uses_;  // oldest first
 };
 
 class HostPool : public std::enable_shared_from_this<HostPool> {
@@ -50,19 +57,25 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
 
   // The block comes back to the pool with its last reference.
   std::shared_ptr<HostBlock> Allocate(std::size_t nbytes);
-  // Unpins the cached blocks that no copy is waiting on.
-  void Trim() { Evict(0); }
+  // Unpins the cached blocks, unless a stream of the GPU has work that this would wait for.
+  void Trim();
   // From now on a block is unpinned as soon as it comes back and its copies have run.
   void Close();
 
  private:
+  // Blocks of one size that were last used on one stream, so the first is the first to be idle.
+  struct Queue {
+    CUstream stream;
+    std::deque<std::unique_ptr<HostBlock>> blocks;
+  };
+
   std::unique_ptr<HostBlock> TakeCached(std::size_t capacity_bytes);
   void TakeBack(std::unique_ptr<HostBlock> block);
-  void Evict(std::size_t keep_bytes);
+  void UnpinIdle();
 
   std::shared_ptr<Context> context_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<HostBlock>> cached_;  // oldest first
+  std::map<std::size_t, std::list<Queue>> cached_;  // by capacity; no queue is empty
   bool closed_ = false;
 };
 

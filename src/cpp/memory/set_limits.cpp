@@ -3,7 +3,7 @@
 #include <mutex>
 #include <vector>
 
-#include "memory/allocator.hpp"
+#include "memory/census.hpp"
 #include "memory/size_text.hpp"
 #include "memory/waiter.hpp"
 
@@ -15,22 +15,32 @@ struct Change {
   const Context* gpu;
   std::size_t old_limit;
   std::size_t new_limit;
-  std::vector<Range> surplus;
 
   std::size_t new_capacity() const { return RoundDown(new_limit, heap->pages().granularity()); }
 };
 
-// The last of `idle` that must go for the heap to fit its new limit. False if all are too few.
-bool ChooseSurplus(Change& change, const std::vector<Range>& idle) {
-  Pages& pages = change.heap->pages();
-  std::size_t kept_bytes = pages.reserved() - pages.spare_bytes();
-  change.surplus.clear();
-  for (auto page = idle.rbegin(); page != idle.rend() && kept_bytes > change.new_capacity();
-       ++page) {
-    change.surplus.push_back(*page);
-    kept_bytes -= page->size();
+// Whether enough pages are cleared for the heap to fit its new limit. If not, `waiter` has what to
+// wait for.
+bool MakeRoom(const Change& change, const std::string& name, Waiter& waiter) {
+  Heap& heap = *change.heap;
+  const std::size_t mapped_bytes = heap.pages().reserved() - heap.pages().spare_bytes();
+  if (mapped_bytes <= change.new_capacity()) return true;
+  const std::string refusal = name + " cannot shrink to " + SizeText(change.new_limit);
+  const std::size_t busy_bytes = mapped_bytes - heap.withdrawn_bytes() - heap.CountIdleBytes();
+  if (busy_bytes > change.new_capacity()) {
+    throw ConfigError(refusal + ": it has " + SizeText(heap.counters().in_use_bytes.get()) +
+                      " in use, on " + SizeText(busy_bytes) + " of pages. No limit was changed.");
   }
-  return kept_bytes <= change.new_capacity();
+  // Asking for new pages each time would bring new work to wait for.
+  if (!waiter.has_waited() || mapped_bytes - heap.withdrawn_bytes() > change.new_capacity()) {
+    heap.WithdrawIdlePages();
+  }
+  heap.PollWithdrawn();
+  if (mapped_bytes - heap.cleared_bytes() <= change.new_capacity()) return true;
+  if (waiter.Expect(heap.WhatWithdrawnAwait())) return false;
+  throw ConflictError(refusal +
+                      " yet: a library has had its pages, and work that other streams have queued "
+                      "could still touch them. Try again once that has run. No limit was changed.");
 }
 
 // Whether the card has what the heaps on the GPU of `taker` need beyond what they give up.
@@ -44,7 +54,7 @@ bool CardHasRoom(const Change& taker, const std::vector<Change>& changes) {
     after += std::min(change.new_capacity(),
                       pages.growing() ? pages.reserved() : 2 * taker.gpu->gpu().total_bytes);
   }
-  return after <= before || after - before <= taker.gpu->ReadFreeBytes();
+  return after <= before || after - before <= taker.heap->pages().ReadCardBytes();
 }
 
 // Brings every heap to its limit, and returns the one for which the card ran out, if any. A giver
@@ -66,15 +76,27 @@ const Change* Exchange(const std::vector<Change>& changes) {
   return nullptr;
 }
 
-// Returns the change for which the card ran out, if any.
-const Change* Apply(const std::vector<Change>& changes) {
+struct Failure {
+  const Change* change = nullptr;
+  Shortage shortage = Shortage::kCard;
+};
+
+Failure Apply(const std::vector<Change>& changes) {
   for (const Change& change : changes) {
-    const Pages& pages = change.heap->pages();
-    const bool takes = !pages.growing() && change.new_capacity() > pages.reserved();
-    if (takes && !CardHasRoom(change, changes)) return &change;
+    Pages& pages = change.heap->pages();
+    if (pages.growing() || change.new_capacity() <= pages.reserved()) continue;
+    if (!CardHasRoom(change, changes)) return {&change};
+    try {
+      pages.ReserveAddresses(change.new_capacity() - pages.reserved());
+    } catch (const AddressesRefused&) {
+      return {&change, Shortage::kAddresses};
+    }
   }
-  const auto map_spares = [&] {
-    for (const Change& change : changes) CleanUp([&] { change.heap->pages().MapSpares(); });
+  const auto fill_arenas = [&] {
+    for (const Change& change : changes) {
+      change.heap->RestoreWithdrawn();
+      CleanUp([&] { change.heap->AdoptSpares(); });
+    }
   };
   const auto undo = [&] {
     for (const Change& change : changes) change.heap->set_limit(change.old_limit);
@@ -82,22 +104,21 @@ const Change* Apply(const std::vector<Change>& changes) {
       if (Exchange(changes) == nullptr) return;
       throw Error("another user of the GPU took memory while limits were being changed");
     });
-    map_spares();
+    fill_arenas();
   };
   try {
-    for (const Change& change : changes) change.heap->pages().Evict(change.surplus);
+    for (const Change& change : changes) change.heap->EvictCleared(change.new_capacity());
     for (const Change& change : changes) change.heap->set_limit(change.new_limit);
     if (const Change* failed = Exchange(changes)) {
       undo();
-      return failed;
+      return {failed};
     }
   } catch (...) {
     undo();
     throw;
   }
-  for (const Change& change : changes) change.heap->NotePeak();
-  map_spares();
-  return nullptr;
+  fill_arenas();
+  return {};
 }
 
 }  // namespace
@@ -114,36 +135,19 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
   for (const NewLimit& limit : sorted) waiters.emplace_back(*limit.allocator->heap_);
 
   for (bool asked_neighbours = false;;) {
-    std::vector<std::unique_lock<SpinLock>> locks;
+    std::deque<PagesLock> locks;
     std::vector<Change> changes;
-    const Waiter* blocked = nullptr;
+    Waiter* blocked = nullptr;
     for (const auto [allocator, limit_bytes] : sorted) {
       Heap& heap = *allocator->heap_;
       Waiter& waiter = waiters[changes.size()];
-      locks.emplace_back(heap.lock);
+      locks.emplace_back(heap);
       if (heap.closed) throw ClosedError(allocator->name_ + " is closed");
-      Change& change = changes.emplace_back(Change{
-          &heap, &allocator->context_->primary(), heap.stats().limit_bytes, limit_bytes, {}});
-      if (ChooseSurplus(change, {})) continue;
-      const Heap::IdlePages idle = heap.FindIdlePages();
-      if (ChooseSurplus(change, idle.settled)) continue;
-
-      const std::size_t in_use_bytes = heap.stats().in_use_bytes;
-      Tickets work;
-      if (in_use_bytes <= change.new_capacity()) {
-        work = ChooseSurplus(change, idle.all) ? heap.WithholdUnsettled(idle)
-                                               : heap.order().PendingWork();
-      }
-      if (!waiter.Expect(std::move(work))) {
-        std::size_t busy_bytes = heap.pages().reserved() - heap.pages().spare_bytes();
-        for (const Range page : idle.all) busy_bytes -= page.size();
-        throw ConfigError(allocator->name_ + " cannot shrink to " + SizeText(limit_bytes) +
-                          ": it has " + SizeText(in_use_bytes) + " in use, on " +
-                          SizeText(busy_bytes) + " of pages. No limit was changed.");
-      }
-      blocked = &waiter;
+      changes.push_back(
+          {&heap, &allocator->context_->primary(), heap.counters().limit_bytes.get(), limit_bytes});
+      if (!MakeRoom(changes.back(), allocator->name_, waiter)) blocked = &waiter;
     }
-    const Change* failed = blocked == nullptr ? Apply(changes) : nullptr;
+    const auto [failed, shortage] = blocked == nullptr ? Apply(changes) : Failure{};
     locks.clear();
 
     if (blocked != nullptr) {
@@ -152,9 +156,9 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
       return;
     } else if (const Allocator& taker = *sorted[failed - changes.data()].allocator;
                !std::exchange(asked_neighbours, true)) {
-      taker.ReclaimFromNeighbours();
+      Census::Get().ReclaimFor(*taker.heap_);
     } else {
-      taker.ThrowOutOfMemory("change its limit to " + SizeText(failed->new_limit), true,
+      taker.ThrowOutOfMemory("change its limit to " + SizeText(failed->new_limit), shortage,
                              failed->new_limit);
     }
   }

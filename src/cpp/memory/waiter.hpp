@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <mutex>
 #include <utility>
 
@@ -8,44 +9,68 @@
 
 namespace gpustream {
 
-// A thread that may withhold a heap's pages and wait for the work on them. Use it without the lock.
+// A thread's wait for a clearance. It waits for its own device's work for as long as that takes.
+// Guards cover other tenants, so they get a second in all, and only where the call would fail.
 class Waiter {
  public:
-  explicit Waiter(Heap& heap) noexcept : heap_(heap) {}
-  Waiter(const Waiter&) = delete;
-  Waiter& operator=(const Waiter&) = delete;
+  static inline std::chrono::milliseconds patience_for_others{1000};  // tests shorten it
 
-  ~Waiter() {
-    if (!joined_ || InForkedChild()) return;
-    const std::lock_guard lock(heap_.lock);
-    work_.clear();
-    CleanUp([this] { heap_.RemoveWaiter(); });
-  }
+  explicit Waiter(Heap& heap) noexcept : heap_(heap) {}
 
   // Call it under the lock. Returns whether there is anything to wait for.
-  bool Expect(Tickets work) noexcept {
-    work_ = std::move(work);
-    if (!work_.empty() && !std::exchange(joined_, true)) heap_.AddWaiter();
-    return !work_.empty();
+  bool Expect(const Clearance& clearance) {
+    awaited_ = {};
+    awaited_.Add(clearance);
+    std::erase_if(awaited_.work, [](const Ticket& ticket) { return !ticket.IsSealed(); });
+    if (!awaited_.work.empty() || gave_up()) awaited_.guards.clear();
+    return !awaited_.HasPassed();
   }
 
-  void WaitForAll() const { Wait(work_.size()); }
+  // Call these without the lock.
+  void WaitForAll() { Wait(awaited_.work.size() + awaited_.guards.size()); }
   // One stream's progress may be enough, and another may never make any.
-  void WaitForAny() const { Wait(std::min<std::size_t>(work_.size(), 1)); }
+  void WaitForAny() { Wait(1); }
+
+  bool has_waited() const noexcept { return has_waited_; }
+  bool gave_up() const noexcept { return patience_ <= Clock::duration::zero(); }
 
  private:
-  void Wait(std::size_t count) const {
+  using Clock = std::chrono::steady_clock;
+
+  void Wait(std::size_t count) {
+    has_waited_ = true;
+    const bool for_others = !awaited_.guards.empty();
+    const Clock::time_point deadline = Clock::now() + patience_;
     WaitUntil([&] {
       RefuseInForkedChild();
+      if (for_others) patience_ = deadline - Clock::now();
       const std::lock_guard lock(heap_.lock);
-      for (const Ticket& ticket : work_) ticket.lane->Poll();
-      return std::cmp_greater_equal(std::ranges::count_if(work_, &Ticket::HasPassed), count);
+      awaited_.Poll();
+      const auto passed = std::ranges::count_if(awaited_.work, &Ticket::HasPassed) +
+                          std::ranges::count_if(awaited_.guards, &Guard::HasPassed);
+      return std::cmp_greater_equal(passed, count) || (for_others && gave_up());
     });
   }
 
   Heap& heap_;
-  Tickets work_;
-  bool joined_ = false;
+  Clearance awaited_;
+  bool has_waited_ = false;
+  Clock::duration patience_ = patience_for_others;
+};
+
+// Holds a heap's lock over work that may change its pages.
+class PagesLock {
+ public:
+  explicit PagesLock(Heap& heap) noexcept : heap_(heap) { heap.lock.lock(); }
+  PagesLock(const PagesLock&) = delete;
+  PagesLock& operator=(const PagesLock&) = delete;
+  ~PagesLock() {
+    heap_.Publish();
+    heap_.lock.unlock();
+  }
+
+ private:
+  Heap& heap_;
 };
 
 }  // namespace gpustream

@@ -6,6 +6,7 @@ namespace gpustream {
 
 void Lane::Attach(const std::shared_ptr<GpuStream>& stream) {
   if (attached()) return;
+  allocates_ = true;
   Poll();
   Precede(*stream, sealed_);
   if (!CanHold(*stream)) return;

@@ -1,4 +1,4 @@
-// What the allocator knows of one stream: the blocks freed on it, and how far its work has got.
+// What the allocator knows of one stream: how far its work has got.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,6 @@
 #include <memory>
 #include <vector>
 
-#include "memory/blocks.hpp"
 #include "memory/order/stream_hold.hpp"
 
 namespace gpustream {
@@ -16,9 +15,8 @@ namespace gpustream {
 //
 // A lane outlives its stream, and a handle may come back as another stream. So a lane that does
 // not hold its stream has no open epoch, and whoever brings the handle first follows its old work.
-class Lane : public FreeList, public std::enable_shared_from_this<Lane> {
+class Lane : public std::enable_shared_from_this<Lane> {
  public:
-  Lane() = default;  // of no stream: it keeps blocks that any stream may have
   explicit Lane(const GpuStream& stream)
       : gpu_(stream.context()->primary().shared_from_this()), handle_(stream.handle()) {}
 
@@ -33,11 +31,14 @@ class Lane : public FreeList, public std::enable_shared_from_this<Lane> {
   CUstream handle() const noexcept { return handle_; }
   // Null unless the lane keeps its stream alive.
   const StreamHold* held() const noexcept { return held_.get(); }
-  // Whether it holds the stream, and the stream may reuse its blocks.
+  // Whether it holds the stream, and the stream may reuse what it has claimed.
   bool attached() const noexcept { return attached_ != nullptr; }
   bool IsAttachedTo(const GpuStream& stream) const noexcept { return attached_ == &stream; }
 
-  // Lets `stream` reuse this lane's blocks, and holds it if it can be held.
+  // Whether the stream has ever allocated here. One that was only recorded may be another tenant's.
+  bool allocates() const noexcept { return allocates_; }
+
+  // Lets `stream` reuse what this lane has claimed, and holds it if it can be held.
   void Attach(const std::shared_ptr<GpuStream>& stream);
   // Holds a stream that can be held. It makes no driver call, so the stream may be capturing.
   void Hold(const std::shared_ptr<GpuStream>& stream) {
@@ -60,6 +61,8 @@ class Lane : public FreeList, public std::enable_shared_from_this<Lane> {
   bool IsSealed(std::uint64_t epoch) const noexcept { return epoch <= sealed_; }
   bool HasPassed(std::uint64_t epoch) const noexcept { return epoch <= passed_; }
   std::uint64_t latest_epoch() const noexcept { return stamped_; }
+  std::uint64_t sealed_epoch() const noexcept { return sealed_; }
+  bool HasUnfinishedWork() const noexcept { return !HasPassed(stamped_); }
 
   std::size_t live_blocks = 0;
   std::size_t recorded_blocks = 0;  // live blocks of other lanes that are used on the stream
@@ -73,14 +76,13 @@ class Lane : public FreeList, public std::enable_shared_from_this<Lane> {
   std::uint64_t stamped_ = 0;
   std::uint64_t sealed_ = 0;
   std::uint64_t passed_ = 0;
+  bool allocates_ = false;
   const GpuStream* attached_ = nullptr;
   std::shared_ptr<const StreamHold> held_;
   std::shared_ptr<Context> gpu_;
   CUstream handle_ = nullptr;
   std::list<Fence> fences_;  // oldest first; each implies those before it
 };
-
-inline Lane& LaneOf(const Block& block) noexcept { return *static_cast<Lane*>(block.owner); }
 
 // A point in a lane's work.
 struct Ticket {
@@ -89,6 +91,7 @@ struct Ticket {
 
   bool IsSealed() const noexcept { return lane->IsSealed(epoch); }
   bool HasPassed() const noexcept { return lane->HasPassed(epoch); }
+  bool operator==(const Ticket&) const = default;
 };
 
 using Tickets = std::vector<Ticket>;

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
-#include "stream/registry.hpp"
-
 namespace gpustream {
 namespace {
+
+// Thousands of closed streams may have work in flight, so routine polling takes them in turns.
+constexpr std::size_t kLanesRefreshedAtOnce = 16;
+constexpr std::size_t kLanesTriedForEachNewOne = 4;
 
 // Whether a lane without live blocks may let go of the stream that it holds. A stream that blocks
 // are recorded on may get more work on them for as long as anybody else has it.
@@ -15,20 +17,17 @@ bool MayLetGo(const Lane& lane, bool even_if_open) {
   return hold.IsAbandoned() && !hold.stream()->IsCapturing() && hold.stream()->IsIdle();
 }
 
-// After its stream has been made to wait for `tickets`, the epoch of `lane` that implies them.
-std::uint64_t Follow(Lane& lane, GpuStream& stream, const Tickets& tickets) {
-  for (const Ticket& ticket : tickets) {
-    if (ticket.lane.get() != &lane) ticket.lane->Precede(stream, ticket.epoch);
+void RefreshLane(Lane& lane) {
+  if (!lane.HasUnfinishedWork()) return;
+  if (lane.IsSealed(lane.latest_epoch())) {
+    lane.Poll();
+  } else {
+    lane.SealWithEvent();
+    if (lane.HasUnfinishedWork()) lane.Poll();
   }
-  const std::uint64_t epoch = lane.held() ? lane.Stamp() : lane.StampNow(stream);
-  if (epoch == 0) throw ConfigError("the stream began a graph capture during an allocation");
-  return epoch;
 }
 
 }  // namespace
-
-StreamOrder::StreamOrder(Blocks& blocks)
-    : blocks_(blocks), lanes_{std::make_shared<Lane>()}, recent_(lanes_.front().get()) {}
 
 Lane* StreamOrder::FindAttachedSlowly(const GpuStream& stream) noexcept {
   for (const auto& lane : lanes_) {
@@ -41,34 +40,38 @@ Lane& StreamOrder::LaneFor(const GpuStream& stream) {
   for (const auto& lane : lanes_) {
     if (lane->Matches(stream)) return *lane;
   }
-  DropStreams(false);
-  return *lanes_.emplace_back(std::make_shared<Lane>(stream));
+  claims();  // takes in what a sole lane has claimed
+  for (std::size_t tries = std::min(lanes_.size(), kLanesTriedForEachNewOne); tries > 0; --tries) {
+    next_to_drop_ %= lanes_.size();
+    if (!TryToDrop(next_to_drop_, false)) ++next_to_drop_;
+  }
+  lanes_.push_back(std::make_shared<Lane>(stream));
+  has_one_lane_ = lanes_.size() == 1;
+  return *lanes_.back();
 }
 
-Lane& StreamOrder::Attach(const std::shared_ptr<GpuStream>& stream) {
-  Lane& lane = LaneFor(*stream);
-  lane.Attach(stream);
-  return lane;
+bool StreamOrder::TryToDrop(std::size_t index, bool even_if_open) {
+  Lane& lane = *lanes_[index];
+  if (lane.live_blocks > 0) return false;
+  if (lane.held() && MayLetGo(lane, even_if_open)) lane.Detach();
+  if (lane.held()) return false;
+  lane.Poll();
+  if (lane.HasUnfinishedWork()) return false;
+  recent_ = nullptr;
+  lanes_.erase(lanes_.begin() + static_cast<std::ptrdiff_t>(index));
+  has_one_lane_ = lanes_.size() == 1;
+  return true;
 }
 
 void StreamOrder::DropStreams(bool all) {
-  recent_ = lanes_.front().get();
-  for (std::size_t i = lanes_.size() - 1; i > 0; --i) {
-    Lane& lane = *lanes_[i];
-    if (lane.live_blocks > 0) continue;
-    if (lane.held() && MayLetGo(lane, all)) lane.Detach();
-    if (lane.held()) continue;
-    lane.Poll();
-    if (!lane.HasPassed(lane.latest_epoch())) continue;
-    blocks_.TransferAll(lane, *lanes_.front(), 0);
-    lanes_.erase(lanes_.begin() + static_cast<std::ptrdiff_t>(i));
-  }
+  claims();
+  for (std::size_t i = lanes_.size(); i-- > 0;) TryToDrop(i, all);
 }
 
 void StreamOrder::AddUse(Block* block, const std::shared_ptr<GpuStream>& stream) {
-  if (LaneOf(*block).attached() && LaneOf(*block).Matches(*stream)) return;
+  if (block->lane->attached() && block->lane->Matches(*stream)) return;
   Uses& uses = uses_[block];
-  block->marks |= kHasUses;
+  block->has_uses = true;
   if (!Lane::CanHold(*stream)) {
     const bool known = std::ranges::any_of(uses.borrowed, [&](const auto& use) {
       return use->handle() == stream->handle() &&
@@ -91,7 +94,7 @@ void StreamOrder::AddUse(Block* block, const std::shared_ptr<GpuStream>& stream)
 
 std::vector<std::shared_ptr<GpuStream>> StreamOrder::StreamsOf(Block* block) const {
   std::vector<std::shared_ptr<GpuStream>> streams;
-  const Lane& home = LaneOf(*block);
+  const Lane& home = *block->lane;
   if (home.held()) streams.push_back(home.held()->stream());
   if (const auto uses = uses_.find(block); uses != uses_.end()) {
     for (const auto& lane : uses->second.lanes) {
@@ -102,162 +105,101 @@ std::vector<std::shared_ptr<GpuStream>> StreamOrder::StreamsOf(Block* block) con
   return streams;
 }
 
-void StreamOrder::FreeAfter(Block* block, const Uses& uses) {
-  Lane& home = LaneOf(*block);
-  Pending pending{block, home.held() ? home.Stamp() : 0, {}};
-  const auto follow = [&](Lane& lane, std::uint64_t epoch) {
-    if (&lane == &home) {
-      pending.epoch = epoch;
-    } else {
-      AddTicket(pending.uses, lane, epoch);
-    }
-  };
+std::optional<Tickets> StreamOrder::MarkUses(Lane& home, const Uses& uses) {
+  Tickets work;
+  if (home.held()) AddTicket(work, home, home.Stamp());
   for (const auto& lane : uses.lanes) {
     if (!lane->held()) continue;
     const std::uint64_t epoch = lane->StampNow(*lane->held()->stream());
-    follow(*lane, epoch != 0 ? epoch : lane->Stamp());  // sealed once the capture has ended
+    AddTicket(work, *lane,
+              epoch != 0 ? epoch : lane->Stamp());  // sealed once the capture has ended
   }
   for (const auto& stream : uses.borrowed) {
     Lane& lane = LaneFor(*stream);
     const std::uint64_t epoch = lane.StampNow(*stream);
-    if (epoch == 0) return;  // it may be gone before its capture ends, so the block stays taken
-    follow(lane, epoch);
+    if (epoch == 0) return std::nullopt;  // it may be gone before its capture ends
+    AddTicket(work, lane, epoch);
   }
-  if (AllPassed(pending.uses)) {
-    PutBack(block, pending.epoch);
-  } else {
-    pending_.push_back(std::move(pending));
-  }
+  return work;
 }
 
-void StreamOrder::FreeAfterUses(Block* block) noexcept {
+bool StreamOrder::ClaimExactly(Block* block) noexcept {
+  Lane& home = *block->lane;
+  if (!block->has_uses) {
+    return CleanUp([&] {
+      for (const Block* piece = block; piece != nullptr; piece = piece->next) {
+        claims().Set(piece->range(), home, home.Stamp());
+      }
+    });
+  }
   const auto uses = uses_.extract(block);
-  // There is no later chance. If the second try fails too, the block stays taken, which is safe.
+  block->has_uses = false;
+  bool claimed = false;
+  const auto claim = [&] {
+    const std::optional<Tickets> work = MarkUses(home, uses.mapped());
+    if (!work) return;
+    for (const Block* piece = block; piece != nullptr; piece = piece->next) {
+      claims().Set(piece->range(), *work);
+    }
+    claimed = true;
+  };
   try {
-    FreeAfter(block, uses.mapped());
+    claim();
   } catch (const std::exception&) {
-    CleanUp([&] { FreeAfter(block, uses.mapped()); });
+    CleanUp(claim);  // there is no later chance
   }
   for (const auto& lane : uses.mapped().lanes) --lane->recorded_blocks;
-  for (; !pending_.empty() && AllPassed(pending_.front().uses); pending_.pop_front()) {
-    PutBack(pending_.front().block, pending_.front().epoch);
-  }
+  return claimed;
 }
 
-void StreamOrder::Refresh(const Lane* except) {
-  for (const auto& lane : lanes_) {
-    if (lane.get() == except) continue;
-    lane->SealWithEvent();
-    lane->Poll();
-  }
-  std::erase_if(pending_, [&](const Pending& pending) {
-    if (!AllPassed(pending.uses)) return false;
-    PutBack(pending.block, pending.epoch);
+Tickets StreamOrder::WorkOn(Range range) {
+  Tickets work;
+  claims().ForEach(range, [&](Range /*claimed*/, const Tickets& more) {
+    AddTickets(work, more);
     return true;
   });
-}
-
-Block* StreamOrder::FindFit(const Lane& lane, std::size_t size) const noexcept {
-  if (Block* hole = lane.FindFit(size)) return hole;
-  Block* last = blocks_.last();
-  return last->free && last->owner == &lane ? last : nullptr;
-}
-
-bool StreamOrder::TakePassed(Lane& lane, std::size_t size) {
-  Block* best = nullptr;
-  for (const auto& other : lanes_) {
-    Block* block = other.get() == &lane ? nullptr : FindFit(*other, size);
-    if (block == nullptr || !other->HasPassed(block->epoch)) continue;
-    if (best == nullptr || best == blocks_.last()) best = block;
-  }
-  if (best == nullptr) return false;
-  blocks_.Reserve();
-  blocks_.Transfer(best, lane, 0, size);
-  return true;
-}
-
-bool StreamOrder::TakeAllPassed(Lane& lane) {
-  bool moved = false;
-  for (Block* block = blocks_.first(); block != blocks_.top(); block = block->after) {
-    if (!block->free || block->owner == &lane || !LaneOf(*block).HasPassed(block->epoch)) continue;
-    block = blocks_.Transfer(block, lane, 0);
-    moved = true;
-  }
-  return moved;
-}
-
-bool StreamOrder::TakeBusy(Lane& lane, GpuStream& stream, std::size_t size) {
-  for (const auto& other : lanes_) {
-    Block* block = other.get() == &lane ? nullptr : FindFit(*other, size);
-    if (block == nullptr || block->size < size || !other->IsSealed(block->epoch)) continue;
-    blocks_.Reserve();
-    blocks_.Transfer(block, lane, Follow(lane, stream, {{other, block->epoch}}), size);
-    return true;
-  }
-  return false;
-}
-
-bool StreamOrder::TakeAllBusy(Lane& lane, GpuStream& stream) {
-  const auto can_take_block = [&](const Block* block) {
-    return block->free && block->owner != &lane && LaneOf(*block).IsSealed(block->epoch);
-  };
-  const auto can_take_pending = [&](const Pending& pending) {
-    const Lane& home = LaneOf(*pending.block);
-    return AllSealed(pending.uses) && (&home == &lane || home.IsSealed(pending.epoch));
-  };
-  bool any = false;
-  Tickets work;
-  for (Block* block = blocks_.first(); block != blocks_.top(); block = block->after) {
-    if (!can_take_block(block)) continue;
-    AddTicket(work, LaneOf(*block), block->epoch);
-    any = true;
-  }
-  for (const Pending& pending : pending_) {
-    if (!can_take_pending(pending)) continue;
-    AddTickets(work, pending.uses);
-    AddTicket(work, LaneOf(*pending.block), pending.epoch);
-    any = true;
-  }
-  if (!any) return false;
-
-  // Follow may seal `lane`, which makes only its own work eligible, and that needs no wait.
-  const std::uint64_t epoch = Follow(lane, stream, work);
-  for (Block* block = blocks_.first(); block != blocks_.top(); block = block->after) {
-    if (can_take_block(block)) block = blocks_.Transfer(block, lane, epoch);
-  }
-  std::erase_if(pending_, [&](const Pending& pending) {
-    if (!can_take_pending(pending)) return false;
-    --LaneOf(*pending.block).live_blocks;
-    pending.block->owner = &lane;
-    blocks_.Put(pending.block, epoch);
-    return true;
-  });
-  return true;
-}
-
-Tickets StreamOrder::PendingWork() const {
-  Tickets work;
-  for (const Pending& pending : pending_) {
-    if (AllSealed(pending.uses)) AddTickets(work, pending.uses);
-  }
   return work;
 }
 
 Tickets StreamOrder::AllWork() const {
   Tickets work;
-  for (const auto& lane : lanes_) AddTicket(work, *lane, lane->latest_epoch());
+  for (const auto& lane : lanes_) {
+    if (lane->HasUnfinishedWork()) work.push_back({lane, lane->latest_epoch()});
+  }
   return work;
 }
 
-Tickets StreamOrder::WorkOnGpu(Context& gpu) {
-  auto streams = StreamRegistry::Get().StreamsOnGpu(gpu);
-  streams.push_back(GpuStream::FromHandle(gpu, nullptr));
+bool StreamOrder::RefreshFor(const Lane& lane, Range range) {
+  return claims().ForEach(range, [&](Range /*claimed*/, const Tickets& work) {
+    return std::ranges::all_of(work, [&](const Ticket& ticket) {
+      if (!Taker{&lane}.IsStoppedBy(ticket)) return true;
+      RefreshLane(*ticket.lane);
+      return ticket.HasPassed();
+    });
+  });
+}
+
+void StreamOrder::RefreshSome(const Lane& lane) {
+  std::size_t budget = kLanesRefreshedAtOnce;
+  for (std::size_t left = lanes_.size(); left > 0 && budget > 0; --left) {
+    Lane& other = *lanes_[next_to_refresh_++ % lanes_.size()];
+    if (&other == &lane || !other.HasUnfinishedWork()) continue;
+    RefreshLane(other);
+    --budget;
+  }
+}
+
+void StreamOrder::Refresh(const Lane* except) {
+  for (const auto& lane : lanes_) {
+    if (lane.get() != except) RefreshLane(*lane);
+  }
+}
+
+Tickets StreamOrder::SealOwnWork() {
+  claims();
   Tickets work;
-  for (const auto& stream : streams) {
-    // Not LaneFor, which may drop the lane that the caller is allocating in.
-    auto lane = std::ranges::find_if(lanes_, [&](const auto& l) { return l->Matches(*stream); });
-    if (lane == lanes_.end()) lane = lanes_.insert(lane, std::make_shared<Lane>(*stream));
-    AddTicket(work, **lane, (*lane)->StampNow(*stream));  // a capturing stream is passed over
+  for (const auto& lane : lanes_) {
+    if (lane->attached()) AddTicket(work, *lane, lane->StampNow(*lane->held()->stream()));
   }
   return work;
 }

@@ -1,59 +1,83 @@
-// Which stream may have which free block, and after what.
+// Which stream may have which free memory, and after what.
 #pragma once
 
-#include <deque>
 #include <memory>
+#include <optional>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
-#include "memory/order/lane.hpp"
+#include "memory/order/claims.hpp"
 
 namespace gpustream {
 
-// A stream allocates only from its own lane. Other lanes' blocks move there once their work has
-// passed, or behind an event. Nothing here waits on the host.
+// Whose unfinished work a stream is ready to wait for, behind an event.
+enum class WaitFor : std::uint8_t { kNobody, kOwnStreams, kAnyStream };
+
+// A stream in search of memory. Its own lane's claims are never in its way.
+struct Taker {
+  const Lane* lane;
+  WaitFor wait_for = WaitFor::kNobody;
+
+  bool IsStoppedBy(const Ticket& ticket) const noexcept {
+    if (ticket.lane.get() == lane || ticket.HasPassed()) return false;
+    if (wait_for == WaitFor::kNobody || !ticket.IsSealed()) return true;
+    return wait_for == WaitFor::kOwnStreams && !ticket.lane->allocates();
+  }
+};
+
+// Nothing here waits on the host.
 class StreamOrder {
  public:
-  explicit StreamOrder(Blocks& blocks);
-
   // Null unless the stream can use its lane with no driver call.
   Lane* FindAttached(const GpuStream& stream) noexcept {
-    return recent_->IsAttachedTo(stream) ? recent_ : FindAttachedSlowly(stream);
+    return recent_ != nullptr && recent_->IsAttachedTo(stream) ? recent_
+                                                               : FindAttachedSlowly(stream);
   }
-  Lane& Attach(const std::shared_ptr<GpuStream>& stream);
+  Lane& LaneFor(const GpuStream& stream);
 
   void AddUse(Block* block, const std::shared_ptr<GpuStream>& stream);
   // The streams that may have work on a live block, its own first.
   std::vector<std::shared_ptr<GpuStream>> StreamsOf(Block* block) const;
-  void Free(Block* block) noexcept {
-    if ((block->marks & kHasUses) != 0) [[unlikely]] {
-      FreeAfterUses(block);
-    } else {
-      PutBack(block, LaneOf(*block).Stamp());
-    }
+  // Claims the pieces of a block for the work queued on its streams. False if that work cannot be
+  // marked, and the memory must never be used again.
+  bool Claim(Block* block) noexcept {
+    if (!has_one_lane_ || block->has_uses || block->next != nullptr) return ClaimExactly(block);
+    block->lane->Stamp();
+    claimed_by_sole_lane_.Span(block->range());
+    return true;
   }
+  // The memory is new, whatever was at these addresses before.
+  void DropClaims(Range range) { claims().Erase(range); }
 
-  // Learns how far every stream but that of `except` has got.
-  void Refresh(const Lane* except = nullptr);
-
-  // These move free blocks to `lane`: one of `size` whose work has passed; all such; then, making
-  // `stream` wait, one of `size`; and all. They return whether they moved any.
-  bool TakePassed(Lane& lane, std::size_t size);
-  bool TakeAllPassed(Lane& lane);
-  bool TakeBusy(Lane& lane, GpuStream& stream, std::size_t size);
-  bool TakeAllBusy(Lane& lane, GpuStream& stream);
-
-  // The work that keeps freed blocks from being free.
-  Tickets PendingWork() const;
-  // All work that is known to touch a freed block.
+  // These go by what is known, and make no driver call.
+  bool IsOpenTo(const Lane& lane, Range range) {
+    return has_one_lane_ || ForEachStop({&lane}, range, [](Range, const Ticket&) { return false; });
+  }
+  // Calls `visit` with each stretch of `range` that is open to the taker, while it returns true.
+  template <typename Visit>
+  void ForEachOpen(Taker taker, Range range, Visit&& visit) {
+    std::size_t begin = range.begin;
+    const bool goes_on = ForEachStop(taker, range, [&](Range claimed, const Ticket&) {
+      const Range open{std::exchange(begin, claimed.end), claimed.begin};
+      return open.begin >= open.end || visit(open);
+    });
+    if (goes_on && begin < range.end) visit(Range{begin, range.end});
+  }
+  Tickets WorkOn(Range range);
+  // All work that may touch freed memory.
   Tickets AllWork() const;
-  // The work queued so far on the default stream and on all our streams of the GPU.
-  Tickets WorkOnGpu(Context& gpu);
+
+  // These learn how far streams have got: those that keep `lane` from `range`, until one is busy;
+  // the next few but `lane`; and all but `except`.
+  bool RefreshFor(const Lane& lane, Range range);
+  void RefreshSome(const Lane& lane);
+  void Refresh(const Lane* except = nullptr);
+  // The work queued so far on the streams that allocate here, unless they are capturing.
+  Tickets SealOwnWork();
 
   // Lets go of the streams that no live block needs: all, or those that nobody else holds.
   void DropStreams(bool all);
-
-  static constexpr std::uint8_t kHasUses = 1;  // in Block::marks
 
  private:
   // The other streams of a live block.
@@ -63,29 +87,38 @@ class StreamOrder {
     std::vector<std::shared_ptr<GpuStream>> borrowed;  // those that no lane can hold
   };
 
-  // A freed block that other streams may still be using.
-  struct Pending {
-    Block* block;
-    std::uint64_t epoch;
-    Tickets uses;
-  };
+  template <typename Visit>
+  bool ForEachStop(Taker taker, Range range, Visit&& visit) {
+    return claims().ForEach(range, [&](Range claimed, const Tickets& work) {
+      const auto stop =
+          std::ranges::find_if(work, [&](const Ticket& t) { return taker.IsStoppedBy(t); });
+      return stop == work.end() || visit(claimed, *stop);
+    });
+  }
 
-  void PutBack(Block* block, std::uint64_t epoch) noexcept {
-    --LaneOf(*block).live_blocks;
-    blocks_.Put(block, epoch);
+  Claims& claims() {
+    if (claimed_by_sole_lane_ != kNoRange) [[unlikely]] {
+      Lane& sole = *lanes_.front();
+      claims_.Set(claimed_by_sole_lane_, sole, sole.latest_epoch());
+      claimed_by_sole_lane_ = kNoRange;
+    }
+    return claims_;
   }
 
   Lane* FindAttachedSlowly(const GpuStream& stream) noexcept;
-  Lane& LaneFor(const GpuStream& stream);
-  void FreeAfterUses(Block* block) noexcept;
-  void FreeAfter(Block* block, const Uses& uses);
-  Block* FindFit(const Lane& lane, std::size_t size) const noexcept;
+  bool ClaimExactly(Block* block) noexcept;
+  std::optional<Tickets> MarkUses(Lane& home, const Uses& uses);
+  bool TryToDrop(std::size_t index, bool even_if_open);
 
-  Blocks& blocks_;
-  std::vector<std::shared_ptr<Lane>> lanes_;  // the first is of no stream
-  Lane* recent_;
+  Lane* recent_ = nullptr;
+  // A lane that is alone need not say what exactly it freed, which keeps a free to a few stores.
+  bool has_one_lane_ = false;
+  Range claimed_by_sole_lane_ = kNoRange;
+  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::size_t next_to_refresh_ = 0;
+  std::size_t next_to_drop_ = 0;
+  Claims claims_;
   std::unordered_map<Block*, Uses> uses_;
-  std::deque<Pending> pending_;
 };
 
 }  // namespace gpustream

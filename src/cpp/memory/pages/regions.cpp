@@ -5,47 +5,30 @@ namespace gpustream {
 namespace {
 
 constexpr std::size_t kGranularity = std::size_t{2} << 20;
+constexpr std::size_t kLargestSharedRegion = std::size_t{20} << 20;
+constexpr std::size_t kMostBlocksPlanned = 16;
 
 class Regions final : public Pages {
  public:
-  explicit Regions(const Context& context)
-      : Pages(context, Backing::kRegions, kGranularity, kGranularity) {}
+  explicit Regions(const Context& context) : Pages(context, kGranularity) {}
 
-  std::optional<PageMoves> FindMoves(Range wanted, std::size_t tail,
-                                     const Supply& supply) const override {
-    if (const auto after = mapped_.upper_bound(wanted.begin); after != mapped_.begin()) {
-      const auto& [offset, region] = *std::prev(after);
-      if (wanted.end <= offset + region.size) return PageMoves{wanted.begin, {}, {}};
-    }
-    const std::size_t needed = RoundUp(wanted.size(), kGranularity);
-    std::size_t room = std::min(headroom(), supply.card_bytes) + spare_bytes();
-    PageMoves moves{RoundUp(tail, kGranularity), {}, {}};
-    if (room < needed) moves.evict = supply.movable;
-    for (const Range region : moves.evict) room += region.size();
-    if (room < needed) return std::nullopt;
+  Backing backing() const noexcept override { return Backing::kRegions; }
 
-    for (const auto& [offset, region] : mapped_) {
-      if (!std::ranges::binary_search(moves.evict, offset, {}, &Range::begin)) {
-        moves.offset = std::max(moves.offset, offset + region.size);
-      }
-    }
-    // Growing by a quarter keeps the regions few.
-    const std::size_t size = growing() ? std::clamp(reserved() / 4, needed, room) : room;
-    moves.map.push_back({moves.offset, moves.offset + RoundDown(size, kGranularity)});
-    return moves;
+  // Two regions are two allocations, even if their addresses happen to touch.
+  Run MapSpares(CUdeviceptr /*address*/) override {
+    const auto [size, address] = *spares_.begin();
+    mapped_.emplace(address, Page{size, address});
+    spares_.erase(spares_.begin());
+    return {{address, address + size}, false};
   }
 
  private:
-  std::size_t NextFillSize() const override { return headroom(); }
-
-  std::vector<Range> HomesForSpares() const override {
-    std::vector<Range> homes;
-    std::size_t end = mapped_.empty() ? 0 : mapped_.rbegin()->first + mapped_.rbegin()->second.size;
-    for (const auto& [size, address] : spares_) {
-      homes.push_back({end, end + size});
-      end += size;
-    }
-    return homes;
+  // Programs repeat their sizes, so a region that holds a whole number of them wastes least.
+  std::size_t NextPageSize(std::size_t needed, std::size_t room) const override {
+    if (!growing()) return room;
+    const std::size_t shared = std::min(reserved() / 8, kLargestSharedRegion);
+    const std::size_t count = std::clamp<std::size_t>(shared / needed, 1, kMostBlocksPlanned);
+    return std::min(RoundUp(count * needed, kGranularity), room);
   }
 
   std::optional<std::uint64_t> Create(std::size_t size) override {
@@ -55,8 +38,6 @@ class Regions final : public Pages {
   }
 
   void Release(std::uint64_t address) override { context_.driver().MemFree(address); }
-
-  CUdeviceptr Map(Range /*range*/, std::uint64_t address) override { return address; }
 };
 
 }  // namespace

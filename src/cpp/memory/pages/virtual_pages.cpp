@@ -1,9 +1,9 @@
-// Physical pages that move about in a reserved address range.
+// Physical pages, mapped into reserved address ranges.
 //
-// The range is cut into slots of one page each. A limit is seldom a whole number of pages, so its
-// remainder is held as granules, the smallest pages that the driver has. They go under a block only
-// when no full page is left, and their slot then takes nothing but granules until it empties.
-#include "memory/pages/pages.hpp"
+// A limit is seldom a whole number of pages, so its remainder is held as granules, the smallest
+// pages that the driver has.
+#include "memory/pages/aliases.hpp"
+#include "memory/peers.hpp"
 
 namespace gpustream {
 namespace {
@@ -11,37 +11,29 @@ namespace {
 // Each page costs driver calls, and each partly used page wastes memory.
 constexpr std::size_t kFewestPages = 2048;
 
-// Page tables need memory of their own, which a full card lacks.
-template <typename Call, typename... Args>
-void CheckRoom(const Call& call, Args... args) {
-  if (!CardGrants(call, args...)) throw CardFull(0);
-}
-
 class VirtualPages final : public Pages {
  public:
   VirtualPages(const Context& context, const CUmemAllocationProp& properties,
-               std::size_t granularity, std::size_t limit_bytes)
-      : Pages(context, Backing::kVirtualMemory, granularity,
-              std::max(RoundDown(limit_bytes / kFewestPages, granularity), granularity)),
-        driver_(context.driver()),
+               const std::vector<CUdevice>& users, std::size_t granularity, std::size_t limit_bytes)
+      : Pages(context, granularity),
         properties_(properties),
-        // Room for holes, also after the limit has been raised to the whole card.
-        span_(RoundUp(std::max(16 * limit_bytes, 4 * context.gpu().total_bytes), page_size_)) {
-    driver_.MemAddressReserve(&base_, span_, granularity, 0, 0);
+        page_size_(std::max(RoundDown(limit_bytes / kFewestPages, granularity), granularity)),
+        mapper_(context.driver(), granularity, users) {
+    Reserve(std::max(RoundDown(limit_bytes, granularity), granularity));
   }
 
   ~VirtualPages() override {
     const ContextScope scope(context_, std::nothrow);
-    driver_.MemAddressFree.Release(base_, span_);
+    for (const auto& [runs, alias] : aliases_.all()) mapper_.Free(alias.addresses);
+    for (const Range reservation : reservations_) mapper_.Free(reservation);
   }
 
   // Some systems have the attribute and still refuse the calls.
   void TryMapping() {
-    set_limit(granularity_);
     try {
-      MovePages({0, {}, {{0, granularity_}}}, granularity_);
-    } catch (const CardFull&) {
-      return;
+      CreateSpares(granularity_, granularity_);
+      MapSpares(0);
+    } catch (const CardFull&) {  // NOLINT(bugprone-empty-catch): a full card proves nothing
     } catch (...) {
       ReleaseAll();
       throw;
@@ -49,114 +41,110 @@ class VirtualPages final : public Pages {
     ReleaseAll();
   }
 
-  std::optional<PageMoves> FindMoves(Range wanted, std::size_t tail,
-                                     const Supply& supply) const override {
-    for (const std::size_t offset : {wanted.begin, tail, RoundUp(tail, page_size_)}) {
-      if (auto moves = MovesAt({offset, offset + wanted.size()}, supply, false)) return moves;
+  Backing backing() const noexcept override { return Backing::kVirtualMemory; }
+  Aliases* aliases() noexcept override { return &aliases_; }
+
+  bool CanExtend(CUdeviceptr address, std::size_t bytes) const override {
+    const std::size_t in_pages = std::min(RoundUp(bytes, page_size_), std::max(headroom(), bytes));
+    return IsVacant({address, address + in_pages});
+  }
+
+  void ReserveAddresses(std::size_t bytes) override {
+    const ContextScope scope(context_);
+    FindVacancy(bytes);
+  }
+
+  Run MapSpares(CUdeviceptr address) override {
+    const ContextScope scope(context_);
+    const std::size_t bytes = spare_bytes();
+    const bool joined = IsVacant({address, address + bytes});
+    if (!joined) address = FindVacancy(bytes);
+    Range range{address, address};
+    try {
+      for (; !spares_.empty(); spares_.erase(spares_.begin())) {
+        const Page page{spares_.begin()->first, spares_.begin()->second};
+        mapper_.Map(range.end, page);
+        mapped_.emplace(range.end, page);
+        range.end += page.size;
+      }
+      mapper_.GrantAccess(range);
+    } catch (...) {
+      CleanUp([&] {
+        while (range.size() > 0) {
+          const std::size_t size = mapped_.at(range.begin).size;
+          Evict(std::exchange(range.begin, range.begin + size));
+        }
+      });
+      throw;
     }
-    const std::size_t offset = RoundUp(tail, page_size_);
-    return MovesAt({offset, offset + wanted.size()}, supply, true);
+    return {range, joined};
   }
 
  private:
-  // With `repack`, a full page that juts out past the block's end makes way for granules.
-  std::optional<PageMoves> MovesAt(Range block, const Supply& supply, bool repack) const {
-    if (block.end > span_) return std::nullopt;
-    PageMoves moves{block.begin, {}, {}};
-    std::vector<Range> movable;
-    std::size_t pages = spares_.count(page_size_);
-    std::size_t granules = 0;
-    if (page_size_ != granularity_) granules = spares_.count(granularity_);
-    for (const Range page : supply.movable) {
-      if (page.size() != page_size_) {  // always evicted, which frees its slot for a full page
-        moves.evict.push_back(page);
-        ++granules;
-      } else if (!page.Overlaps(block)) {
-        movable.push_back(page);
-      } else if (repack && page.end > block.end) {
-        moves.evict.push_back(page);
-        ++pages;
-      }
+  // Twice the size leaves room for the gaps that trimming makes. Some systems have few addresses.
+  CUdeviceptr Reserve(std::size_t needed) {
+    reservations_.reserve(reservations_.size() + 1);
+    for (const std::size_t size :
+         {2 * needed, RoundUp(needed + needed / 8, granularity_), needed}) {
+      if (const auto range = mapper_.Reserve(size)) return reservations_.emplace_back(*range).begin;
     }
-    const std::vector<Range> evicted = moves.evict;
-    const auto stays = [&](const auto& page) {
-      return !std::ranges::binary_search(evicted, page.first, {}, &Range::begin);
-    };
-
-    // Spares come first, then new memory, then a move.
-    std::size_t new_bytes = std::min(headroom(), supply.card_bytes);
-    const auto draw = [&](std::size_t& spare_count, std::size_t size) {
-      if (spare_count > 0) {
-        --spare_count;
-      } else if (new_bytes >= size) {
-        new_bytes -= size;
-      } else if (size == page_size_ && !movable.empty()) {
-        moves.evict.push_back(movable.back());
-        movable.pop_back();
-      } else {
-        return false;
-      }
-      return true;
-    };
-
-    for (std::size_t slot = RoundDown(block.begin, page_size_); slot < block.end;
-         slot += page_size_) {
-      const auto first = mapped_.lower_bound(slot);
-      const auto last = mapped_.lower_bound(slot + page_size_);
-      if (first != last && first->second.size == page_size_ && stays(*first)) continue;
-      if (std::none_of(first, last, stays) && draw(pages, page_size_)) {
-        moves.map.push_back({slot, slot + page_size_});
-        continue;
-      }
-      for (std::size_t offset = std::max(slot, RoundDown(block.begin, granularity_));
-           offset < std::min(slot + page_size_, block.end); offset += granularity_) {
-        if (const auto page = mapped_.find(offset); page != mapped_.end() && stays(*page)) continue;
-        if (!draw(granules, granularity_)) return std::nullopt;
-        moves.map.push_back({offset, offset + granularity_});
-      }
-    }
-    return moves;
+    throw AddressesRefused();
   }
 
-  std::size_t NextFillSize() const override {
-    return headroom() >= page_size_ ? page_size_ : granularity_;
+  // Whether it is unmapped, and in the same reservation as the byte before it.
+  bool IsVacant(Range range) const {
+    const auto holds_it = [&](Range r) { return r.begin < range.begin && range.end <= r.end; };
+    const auto next = mapped_.lower_bound(range.begin);
+    return std::ranges::any_of(reservations_, holds_it) &&
+           (next == mapped_.end() || next->first >= range.end);
   }
 
-  std::vector<Range> HomesForSpares() const override {
-    std::vector<Range> homes;
-    const std::size_t count = spares_.count(page_size_);
-    for (std::size_t slot = 0; homes.size() < count && slot < span_; slot += page_size_) {
-      if (mapped_.lower_bound(slot) == mapped_.lower_bound(slot + page_size_)) {
-        homes.push_back({slot, slot + page_size_});
+  // The start of the widest gap, where later pages have room to follow.
+  CUdeviceptr FindVacancy(std::size_t bytes) {
+    Range widest;
+    for (const Range reservation : reservations_) {
+      std::size_t begin = reservation.begin;
+      for (auto page = mapped_.lower_bound(begin);; ++page) {
+        const bool is_last = page == mapped_.end() || page->first >= reservation.end;
+        const Range gap{begin, is_last ? reservation.end : page->first};
+        if (gap.size() > widest.size()) widest = gap;
+        if (is_last) break;
+        begin = page->first + page->second.size;
       }
     }
-    return homes;
+    if (widest.size() >= bytes) return widest.begin;
+    const std::size_t may_follow =
+        std::min(headroom(), RoundDown(context_.gpu().total_bytes, granularity_));
+    try {
+      return Reserve(bytes + may_follow);
+    } catch (const AddressesRefused&) {
+      return Reserve(bytes);
+    }
+  }
+
+  std::size_t NextPageSize(std::size_t /*needed*/, std::size_t room) const override {
+    return room >= page_size_ ? page_size_ : granularity_;
   }
 
   std::optional<std::uint64_t> Create(std::size_t size) override {
     CUmemGenericAllocationHandle handle = 0;
-    if (!CardGrants(driver_.MemCreate, &handle, size, &properties_, 0)) return std::nullopt;
+    if (!CardGrants(context_.driver().MemCreate, &handle, size, &properties_, 0))
+      return std::nullopt;
     return handle;
   }
 
-  void Release(std::uint64_t handle) override { driver_.MemRelease(handle); }
+  void Release(std::uint64_t handle) override { context_.driver().MemRelease(handle); }
 
-  CUdeviceptr Map(Range range, std::uint64_t handle) override {
-    CheckRoom(driver_.MemMap, base_ + range.begin, range.size(), 0, handle, 0);
-    return base_ + range.begin;
+  void Unmap(Range page) override {
+    aliases_.UnmapAllOn(page);
+    mapper_.Unmap(page);
   }
 
-  void GrantAccess(Range range) override {
-    const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    CheckRoom(driver_.MemSetAccess, base_ + range.begin, range.size(), &access, 1);
-  }
-
-  void Unmap(Range range) override { driver_.MemUnmap(base_ + range.begin, range.size()); }
-
-  const Driver& driver_;
   const CUmemAllocationProp properties_;
-  const std::size_t span_;
-  CUdeviceptr base_ = 0;
+  const std::size_t page_size_;
+  const Mapper mapper_;
+  Aliases aliases_{mapper_, mapped_};
+  std::vector<Range> reservations_;
 };
 
 }  // namespace
@@ -174,32 +162,33 @@ std::unique_ptr<Pages> Pages::OfVirtualMemory(const Context& context, std::size_
   properties.location.id = device;
   properties.allocFlags.gpuDirectRDMACapable =
       ReadAttribute(driver, device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
-  const auto open = [&] {
-    std::size_t granularity = 0;
-    driver.MemGetAllocationGranularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    auto pages = std::make_unique<VirtualPages>(context, properties, granularity,
-                                                std::min(limit_bytes, context.gpu().total_bytes));
-    pages->TryMapping();
-    return pages;
-  };
-  if (properties.allocFlags.gpuDirectRDMACapable != 0) {
+  // Libraries switch peer access on without telling us, so every peer has it from the start.
+  std::vector<CUdevice> users = PeersOf(context);
+  users.insert(users.begin(), device);
+  for (;;) {
     try {
-      return open();
-    } catch (const DriverError& error) {
-      // Some drivers report RDMA and then refuse such pages, with one code or another.
-      if (IsSticky(error.code())) throw;
-      properties.allocFlags.gpuDirectRDMACapable = 0;
-    }
-  }
-  try {
-    return open();
-  } catch (const DriverError& error) {
-    // Out of memory here means out of addresses, as under `ulimit -v`.
-    if (error.code() == CUDA_ERROR_NOT_SUPPORTED || error.code() == CUDA_ERROR_NOT_PERMITTED ||
-        error.code() == CUDA_ERROR_OUT_OF_MEMORY) {
+      std::size_t granularity = 0;
+      driver.MemGetAllocationGranularity(&granularity, &properties,
+                                         CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+      auto pages = std::make_unique<VirtualPages>(context, properties, users, granularity,
+                                                  std::min(limit_bytes, context.gpu().total_bytes));
+      pages->TryMapping();
+      return pages;
+    } catch (const AddressesRefused&) {
       return nullptr;
+    } catch (const DriverError& error) {
+      if (IsSticky(error.code())) throw;
+      // Some drivers report RDMA or a peer and then refuse it, with one code or another.
+      if (std::exchange(properties.allocFlags.gpuDirectRDMACapable, 0) != 0) continue;
+      if (users.size() > 1) {
+        users.resize(1);
+        continue;
+      }
+      if (error.code() == CUDA_ERROR_NOT_SUPPORTED || error.code() == CUDA_ERROR_NOT_PERMITTED) {
+        return nullptr;
+      }
+      throw;
     }
-    throw;
   }
 }
 

@@ -29,6 +29,14 @@ std::uint64_t OnDevice(CUdeviceptr address) {
   return address;
 }
 
+// A copy between GPUs that are not peers goes through the host, each GPU doing its own side.
+void CheckCopyAccess(Range range, const Gpu& gpu, bool write) {
+  if (IsPageable(range)) return;
+  AddressSpace& memory = TheHost().memory;
+  const auto& physical = memory.Covering(range).front()->second.physical;
+  memory.CheckAccess(range, physical && !gpu.IsPeerOf(physical->gpu) ? physical->gpu : gpu, write);
+}
+
 CUresult EnqueueCopy(std::uint64_t target, std::uint64_t source, size_t size, CUstream handle) {
   Host& host = TheHost();
   host.CurrentContext();
@@ -45,8 +53,8 @@ CUresult EnqueueCopy(std::uint64_t target, std::uint64_t source, size_t size, CU
     host.Block(host.Predecessors(*stream));
     CheckAlive(*stream->context);
   }
-  if (!IsPageable(written)) host.memory.CheckAccess(written, *stream->context->gpu, true);
-  if (!IsPageable(read)) host.memory.CheckAccess(read, *stream->context->gpu, false);
+  CheckCopyAccess(written, *stream->context->gpu, true);
+  CheckCopyAccess(read, *stream->context->gpu, false);
 
   Engine engine = Engine::kOnDevice;
   if (!AddressSpace::IsDevice(source)) engine = Engine::kUpload;

@@ -81,8 +81,17 @@ CUresult MemAllocHost_v3020(void** pointer, size_t size) {
 }
 
 CUresult MemFreeHost_v2000(void* pointer) {
-  if (pointer != nullptr) RemoveAllocation(AsNumber(pointer), Mapping::Kind::kPinned);
+  if (pointer == nullptr) return CUDA_SUCCESS;
+  RemoveAllocation(AsNumber(pointer), Mapping::Kind::kPinned);
   std::free(pointer);
+  // The driver waits for all running work, whatever memory that uses.
+  Host& host = TheHost();
+  const Hardware* gpu = &host.CurrentContext()->gpu->hardware;
+  std::vector<Ticket> work;
+  for (const auto& queue : host.scheduler.busy_queues()) {
+    if (queue->hardware == gpu) work.push_back(queue->last);
+  }
+  host.Block(work);
   return CUDA_SUCCESS;
 }
 

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from gpustream.planning import GpuDescription, PlannedDevice
 
 _DEFAULT_HARDWARE_QUEUES = 8
+_FELL_BACK = (
+    "GPU {gpu} cannot map pages, or has too few addresses for this limit, so memory comes from "
+    "cuMemAlloc regions. The caps hold, but less of them can be used, and freeing a region can "
+    "stall every device. GPUSTREAM_ALLOCATOR=regions accepts that without a warning."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +79,8 @@ class Resources:
         streams = core.open_streams(context, planned.priority or 0, queues, _stream_name(planned))
         stream = streams.create_stream()
         planned, memory = _open_memory(planned, stream, backing)
+        if backing == "auto" and not memory.uses_virtual_memory:
+            warnings.warn(_FELL_BACK.format(gpu=planned.gpu), RuntimeWarning, stacklevel=5)
         card.claim.remember(planned, memory)
         return cls(planned, card, context, streams, memory, stream)
 

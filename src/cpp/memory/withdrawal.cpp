@@ -1,0 +1,114 @@
+// How pages leave a heap.
+#include <algorithm>
+#include <ranges>
+
+#include "memory/heap.hpp"
+
+namespace gpustream {
+namespace {
+
+// Leaves out what a capturing stream has claimed: nobody can wait for that.
+constexpr Taker kAnybody{nullptr, WaitFor::kAnyStream};
+
+}  // namespace
+
+std::size_t Heap::CountIdleBytes() {
+  order_.Refresh();
+  std::size_t bytes = 0;
+  for (const Spot& spot : FindOpenPages(kAnybody)) bytes += pages_->WholePagesIn(spot.range).size();
+  return bytes;
+}
+
+Clearance Heap::ClearanceFor(Range range, std::optional<Clearance>& for_lent) {
+  Clearance clearance{order_.WorkOn(range), {}};
+  if (lent_.Overlaps(range)) {
+    if (!for_lent) for_lent = {order_.SealOwnWork(), {std::make_shared<Guard>(*context_)}};
+    clearance.Add(*for_lent);
+  }
+  return clearance;
+}
+
+void Heap::WithdrawIdlePages() {
+  order_.Refresh();
+  std::optional<Clearance> for_lent;
+  const std::vector<Spot> spots = FindOpenPages(kAnybody);
+  // From the top down, so that each spot's hole stays what it was.
+  for (const Spot& spot : spots | std::views::reverse) {
+    for (Range left = pages_->WholePagesIn(spot.range); left.size() > 0;) {
+      const Range page = pages_->PagesUnder({left.end - 1, left.end});
+      blocks_.Reserve();
+      Clearance clearance = ClearanceFor(page, for_lent);
+      Withdrawn& withdrawn = withdrawn_[page.begin];
+      withdrawn = {blocks_.Take(spot.hole, page), std::move(clearance)};
+      left.end = page.begin;
+    }
+  }
+}
+
+Clearance Heap::WhatWithdrawnAwait() const {
+  Clearance all;
+  for (const auto& [address, withdrawn] : withdrawn_) all.Add(withdrawn.clearance);
+  return all;
+}
+
+Clearance Heap::WhatAllAwaits() {
+  order_.Refresh();
+  Clearance all{order_.AllWork(), {}};
+  std::optional<Clearance> for_lent;
+  if (!pages_->mapped().empty() && lent_ != kNoRange) all.Add(ClearanceFor(lent_, for_lent));
+  return all;
+}
+
+std::size_t Heap::withdrawn_bytes() const noexcept {
+  std::size_t bytes = 0;
+  for (const auto& [address, withdrawn] : withdrawn_) bytes += withdrawn.page->size;
+  return bytes;
+}
+
+std::size_t Heap::cleared_bytes() const noexcept {
+  std::size_t bytes = 0;
+  for (const auto& [address, withdrawn] : withdrawn_) {
+    if (withdrawn.clearance.HasPassed()) bytes += withdrawn.page->size;
+  }
+  return bytes;
+}
+
+void Heap::EvictCleared(std::size_t floor_bytes) {
+  if (withdrawn_.empty()) return;
+  const ContextScope scope(*context_);
+  std::size_t mapped_bytes = pages_->reserved() - pages_->spare_bytes();
+  for (auto entry = withdrawn_.end(); entry != withdrawn_.begin() && mapped_bytes > floor_bytes;) {
+    const Withdrawn& withdrawn = (--entry)->second;
+    if (!withdrawn.clearance.HasPassed()) continue;
+    pages_->Evict(entry->first);
+    mapped_bytes -= withdrawn.page->size;
+    blocks_.Remove(withdrawn.page);
+    entry = withdrawn_.erase(entry);
+  }
+}
+
+std::size_t Heap::ReleaseCleared() {
+  const std::size_t reserved_before = pages_->reserved();
+  PollWithdrawn();
+  EvictCleared(0);
+  while (pages_->ReleaseSpare(0)) continue;
+  return reserved_before - pages_->reserved();
+}
+
+// The claims on a withdrawn page are still there, so it comes back as any free block.
+bool Heap::RestoreWithdrawn(std::size_t hole_bytes, std::size_t least_page) noexcept {
+  bool restored = false;
+  for (auto entry = withdrawn_.begin(); entry != withdrawn_.end();) {
+    Block* page = entry->second.page;
+    if (page->size < least_page) {
+      ++entry;
+      continue;
+    }
+    entry = withdrawn_.erase(entry);
+    restored = true;
+    if (blocks_.Put(page)->size >= hole_bytes) break;
+  }
+  return restored;
+}
+
+}  // namespace gpustream
