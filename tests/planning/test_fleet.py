@@ -1,6 +1,7 @@
 """`validate` on several hosts, and its reports for CI."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -128,6 +129,30 @@ def test_cards_that_a_config_leaves_unused_are_named(cli, words, unchecked):
     assert outcome.code == 0
     for said in (f": {unchecked}.", "use --each", "not every GPU was checked"):
         assert (said in outcome.stdout) == bool(unchecked)
+
+
+def test_each_config_of_a_manifest_gets_a_result_with_its_own_environment(cli):
+    manifest = Path(__file__).parents[2] / "examples/serving.yaml"
+    found = results(cli("validate", manifest, "--gpu", "t4", "--json"))
+    assert [
+        (each["place"], [(finding["code"], finding["line"]) for finding in each["findings"]])
+        for each in found
+    ] == [
+        ("ConfigMap tagger, key session.config", [("limits-exceed-gpu", 11)]),
+        ("Deployment ranker, container serving", [("variable-malformed", 33)]),
+    ]
+
+
+def test_configs_of_one_file_are_told_apart_and_one_may_be_refused_alone(cli, tmp_path):
+    flags = "tensorflow_model_server --per_process_gpu_memory_fraction="
+    (tmp_path / "run.sh").write_text(f"#!/bin/sh\n{flags}0.5\n{flags}$SHARE\n{flags}0.25\n")
+    outcome = cli("validate", "run.sh", "--each", "t4")
+    assert outcome.code == 2
+    assert outcome.stdout.splitlines()[-5:-2] == [
+        "run.sh at line 2  ok",
+        "run.sh at line 3  FAILED (unreadable)",
+        "run.sh at line 4  ok",
+    ]
 
 
 def test_findings_have_lines(cli, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -25,14 +26,12 @@ class Result:
     """One config on one host. With a `failure`, the plan has no devices and one finding."""
 
     source: str
+    #: The source, with what tells this config from the file's others.
+    title: str
     host: str
     plan: Plan
     read: ReadConfig | None = None
     failure: Error | None = None
-
-    @property
-    def title(self) -> str:
-        return self.read.title if self.read else self.source
 
 
 def check_file(
@@ -44,8 +43,15 @@ def check_file(
     except InputError as error:
         reads = [error]
     source = files.source_name(path)
-    for read in reads:
-        yield [_check(source, read, name, host, sms) for name, host in hosts.items()]
+    titles = [read.title if isinstance(read, ReadConfig) else source for read in reads]
+    uses = Counter(titles)
+    for read, title in zip(reads, titles, strict=True):
+        known = read if isinstance(read, ReadConfig) else None
+        line = read.line if isinstance(read, ReadConfig) else error_line(read)
+        is_vague = len(reads) > 1 and (title == source or uses[title] > 1)
+        title += f" at line {line}" * bool(is_vague and line)
+        checked = ((name, *_check(read, host, sms)) for name, host in hosts.items())
+        yield [Result(source, title, name, plan, known, error) for name, plan, error in checked]
 
 
 def unreadable(error: InputError) -> Finding:
@@ -54,17 +60,10 @@ def unreadable(error: InputError) -> Finding:
 
 
 def _check(
-    source: str,
-    read: ReadConfig | InputError,
-    name: str,
-    host: Host | Error,
-    sms: Mapping[str, int] | None,
-) -> Result:
-    gpus = host.gpus if isinstance(host, Host) else None
-
-    def failed(error: Error, finding: Finding) -> Result:
-        known = read if isinstance(read, ReadConfig) else None
-        return Result(source, name, Plan(None, (), (finding,), gpus, ()), known, error)
+    read: ReadConfig | InputError, host: Host | Error, sms: Mapping[str, int] | None
+) -> tuple[Plan, Error | None]:
+    def failed(error: Error, finding: Finding) -> tuple[Plan, Error]:
+        return Plan(None, (), (finding,), host.gpus if isinstance(host, Host) else None, ()), error
 
     if isinstance(read, InputError):
         return failed(read, unreadable(read))
@@ -77,7 +76,7 @@ def _check(
     except InputError as error:
         return failed(error, unreadable(error))
     findings = (*plan.findings, *_unchecked(plan, with_variables_of(read, host)))
-    return Result(source, name, dataclasses.replace(plan, findings=findings), read)
+    return dataclasses.replace(plan, findings=findings), None
 
 
 def _unchecked(plan: Plan, host: Host) -> Iterator[Finding]:
@@ -96,5 +95,5 @@ def _unchecked(plan: Plan, host: Host) -> Iterator[Finding]:
         f"The {counted(len(gpus), 'GPU')} are taken as one host. Not checked, since the config "
         f"gives no device there: {cards}."
     )
-    fix = "To check each kind of card as a host of its own, use --each."
+    fix = "To check each kind of card as a host of its own, use --each with one card to a SPEC."
     yield Finding("gpus-unchecked", "note", "", message, fix)
