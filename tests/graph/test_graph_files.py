@@ -103,7 +103,7 @@ def test_a_large_constant_takes_less_than_ten_times_its_file(around, tmp_path):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert graph.node[0].attr["value"].tensor.tensor_content == b'\377"a\\' * 200_000
+    assert graph.node[0].attr["v"].tensor.tensor_content == b'\377"a\\' * 200_000
     assert peak < 10 * path.stat().st_size
 
 
