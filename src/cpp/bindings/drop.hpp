@@ -20,7 +20,7 @@ inline void Drop(std::shared_ptr<Context>& context) noexcept {
 }
 
 template <typename T>
-void Drop(std::shared_ptr<T>& owner) noexcept {
+[[gnu::noinline]] void Drop(std::shared_ptr<T>& owner) noexcept {
   std::shared_ptr<T> taken = std::move(owner);
   // Getting the GIL back can take a switch interval, so a reference that is not the last keeps it.
   if (!taken || (kHasGil && taken.use_count() != 1)) return;

@@ -51,7 +51,7 @@ py::object Record(py::handle self, py::handle given) {
   stream.Wait(*other);
 }
 
-[[gnu::flatten]] void Wait(py::handle self, py::handle work) {
+void Wait(py::handle self, py::handle work) {
   const Borrowed stream = Borrow(self);
   if (!EventBox::Holds(work)) return WaitForStream(*stream, work);
   const Borrowed event = BorrowEvent(work);
