@@ -140,6 +140,15 @@ def test_only_what_a_signature_or_the_loading_reaches_is_placed():
     assert "the restore op" in faults_of(restored, plan())["train/act"].reason
 
 
+def test_a_datasets_function_is_placed_strictly_and_a_compiled_one_is_left():
+    graph = calling(f="/gpu:7", g="")
+    graph.node[1].attr["_XlaMustCompile"].b = True
+    assert place(graph, plan()).warnings[0].endswith("runs them: f_body")
+    add(graph, "mapped", "MapDataset", "x").attr["f"].func.name = "f_body"
+    assert list(faults_of(graph, plan())) == ["mapped/act"]
+    assert faults_of(graph, plan(soft=True)) == {}
+
+
 def test_a_model_without_signatures_is_not_passed_in_silence():
     model = saved(calling(f=WORKER))
     model.meta_graphs[0].signature_def["__saved_model_init_op"].outputs["op"].name = "x"

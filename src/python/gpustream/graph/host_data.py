@@ -6,11 +6,11 @@ from collections.abc import Callable, Container, Iterable
 
 from gpustream.graph import dtypes
 from gpustream.graph.groups import makes_dataset
+from gpustream.graph.inlining import CALL_OPS
 from gpustream.graph.nodes import Node
 from gpustream.graph.ops import attr_values
 
 _PASSES_TYPE_ON = ("Identity", "Switch", "Merge", "Enter", "Exit", "NextIteration")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _CONTENT_ATTRS = {
     "OptionalFromValue": "Toutput_types",
     "IteratorGetNextAsOptional": "output_types",
@@ -49,7 +49,7 @@ def host_bound(nodes: list[Node], functions: Container[str]) -> set[Node]:
     return list_readers | {
         node
         for node in takers
-        if (node.op in _PASSES_TYPE_ON + _CALLS or node.op in functions)
+        if (node.op in _PASSES_TYPE_ON + CALL_OPS or node.op in functions)
         and not typed.isdisjoint(node.sources())
     }
 
