@@ -10,7 +10,7 @@ HAS_GPU = $(shell $(VENV)/bin/gpustream gpus >/dev/null 2>&1 && echo yes)
 PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src -type f ! -name '*.pyc' ! -name '*.so')
 CPP_FILES := $(shell find src tests benchmarks -name '*.[ch]pp' ! -path 'tests/data/*')
 
-.PHONY: demo test test-free-threaded test-libraries test-tensorflow test-sanitizers test-packages soak lint gpu-check gpu-rehearsal
+.PHONY: demo test test-free-threaded test-libraries test-ray test-tensorflow test-sanitizers test-packages soak lint gpu-check gpu-rehearsal
 
 demo: $(VENV)/package
 	gpustream validate $(EXAMPLE) --gpu h100-80gb
@@ -20,7 +20,7 @@ demo: $(VENV)/package
 	  echo; echo gpustream $$command $$on; gpustream $$command $$on || exit; done
 
 test: $(VENV)/package $(VENV)/group-test
-	pytest --numprocesses $(JOBS) -m "not tensorflow and not soak and not hardware"
+	pytest --numprocesses $(JOBS) -m "not tensorflow and not ray and not soak and not hardware"
 	@# Tests on a GPU measure its free memory, so they take turns.
 	@if gpustream gpus >/dev/null 2>&1; then pytest -m hardware; fi
 
@@ -39,6 +39,9 @@ test-free-threaded:
 
 test-tensorflow: $(VENV)/package $(VENV)/group-test $(VENV)/group-tensorflow
 	pytest --numprocesses $(JOBS) -m "tensorflow and not soak"
+
+test-ray: $(VENV)/package $(VENV)/group-test $(VENV)/group-ray
+	pytest tests/ray
 
 soak: $(VENV)/package $(VENV)/group-test
 	pytest -m "soak and not tensorflow" --timeout 3600

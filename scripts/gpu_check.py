@@ -82,6 +82,7 @@ def steps(out: Path, hardware_tests: Iterable[Step]) -> Iterator[Step]:
     yield Step("a neighbour during page moves", "benchmarks/allocator_gpu.py", 20)
     yield Step("library facts", "benchmarks/library_facts.py", 60)
     yield Step("latency", f"{bench} --duration 4 --plot {saved('latency.png')}", 60)
+    yield Step("two processes", "benchmarks/two_processes.py", 30)
     yield from hardware_tests
     yield Step("libraries with install()", f"{libraries} --route install", 150)
     yield Step("libraries on a MemPool", f"{libraries} --route pool", 60)

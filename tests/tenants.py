@@ -12,8 +12,10 @@ import time
 from gpustream.host.survey import survey
 
 SERVER = """
-import ast, sys
-names = {}
+import ast, os, sys
+replies = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+names = {"__name__": "__main__"}
 for line in sys.stdin:
     *steps, last = ast.parse(ast.literal_eval(line)).body
     if not isinstance(last, ast.Expr):
@@ -23,7 +25,7 @@ for line in sys.stdin:
         reply = True, eval(compile(ast.Expression(last.value), "<sent>", "eval"), names)
     except Exception as error:
         reply = False, f"{type(error).__name__}: {error}"
-    print(repr(reply), flush=True)
+    print(repr(reply), file=replies, flush=True)
 """
 
 

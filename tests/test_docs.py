@@ -27,7 +27,8 @@ def pages_with(language):
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUSTREAM_LEDGER", str(tmp_path / "ledger"))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     return tmp_path
 

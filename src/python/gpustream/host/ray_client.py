@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpustream._util.wording import excerpt
-from gpustream.host.ray_private import import_ray
+from gpustream.host.ray_private import import_ray, is_missed
 
 # Whatever Ray's release, a task that takes no GPU must still see the node's.
 _NODE_VARIABLES = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -19,15 +19,15 @@ _NODE_VARIABLES = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 _PLANNED_FROM = ("TF_", "CUDA_", "NVIDIA_", "GPUSTREAM_", "OMP_")
 
 
-def serve(address: str, timeout_s: float) -> None:
+def serve(address: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:
         ray = import_ray()
         ray.init(address, log_to_driver=False, logging_level="error")
         print(json.dumps({"nodes": {}}), file=answers, flush=True)
-        for question in sys.stdin:
-            nodes = _ask_nodes(ray, question.strip(), timeout_s)
+        for question, timeout_s in map(str.split, sys.stdin):
+            nodes = _ask_nodes(ray, question, float(timeout_s))
             print(json.dumps({"nodes": nodes}), file=answers, flush=True)
     except Exception as error:
         print(json.dumps({"error": str(error) or repr(error)}), file=answers, flush=True)
@@ -95,11 +95,7 @@ def _ask_nodes(ray: Any, question: str, timeout_s: float) -> dict[str, dict[str,
 
 
 def _counts(node: dict[str, Any]) -> bool:
-    """A GPU node, unless it was shut down on purpose, as when a cluster is scaled down."""
-    reasons = import_ray("ray.core.generated.common_pb2").NodeDeathInfo
-    on_purpose = (reasons.EXPECTED_TERMINATION, reasons.AUTOSCALER_DRAIN_IDLE)
-    retired = not node["Alive"] and node.get("DeathReason") in on_purpose
-    return node["Resources"].get("GPU", 0) > 0 and not retired
+    return node["Resources"].get("GPU", 0) > 0 if node["Alive"] else is_missed(node)
 
 
 def _name(nodes: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:

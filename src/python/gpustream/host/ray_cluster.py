@@ -39,10 +39,10 @@ class Cluster:
             raise InputError(
                 f"--ray takes HOST:PORT, ray://HOST:PORT or auto, not {quote(address)}"
             )
-        self._address, self._timeout_s = address.strip(), _read_timeout()
+        self._address, self.timeout_s = address.strip(), _read_timeout()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._child = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, self._address, str(self._timeout_s), *sys.path],
+            [sys.executable, "-c", _PROGRAM, self._address, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -50,7 +50,7 @@ class Cluster:
             start_new_session=True,  # Ctrl-C is for this process, which then closes the pipe
         )
         try:
-            self._read_answer(self._timeout_s)
+            self._read_answer(self.timeout_s)
         except BaseException:
             self._child.kill()
             self.close()
@@ -87,8 +87,8 @@ class Cluster:
     def _ask(self, question: str) -> dict[str, dict[str, Any]]:
         assert self._child.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # the missing answer then says why
-            self._child.stdin.write(f"{question}\n".encode())
-        answers: dict[str, dict[str, Any]] = self._read_answer(self._timeout_s + _MARGIN_S)
+            self._child.stdin.write(f"{question} {self.timeout_s}\n".encode())
+        answers: dict[str, dict[str, Any]] = self._read_answer(self.timeout_s + _MARGIN_S)
         if not answers:
             raise NoDriverError(f"the Ray cluster at {quote(self._address)} has no node with a GPU")
         return answers
@@ -101,7 +101,7 @@ class Cluster:
                 0
             ]:
                 raise self._unreachable(
-                    f"it did not answer within {self._timeout_s:g} s ({TIMEOUT_VARIABLE})"
+                    f"it did not answer within {self.timeout_s:g} s ({TIMEOUT_VARIABLE})"
                 )
             if not (more := self._child.stdout.read(1 << 16)):
                 self._log.seek(0)
@@ -118,8 +118,8 @@ class Cluster:
 
 
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from gpustream.host.ray_client import serve; "
-    "serve(sys.argv[1], float(sys.argv[2]))"
+    "import sys; sys.path[:] = sys.argv[2:]; from gpustream.host.ray_client import serve; "
+    "serve(sys.argv[1])"
 )
 
 

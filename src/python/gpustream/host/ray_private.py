@@ -47,6 +47,17 @@ def run_the_jobs_own_hook() -> None:
             raise RuntimeError(error)
 
 
+def is_missed(node: dict[str, Any]) -> bool:
+    """Whether a dead node had GPUs, and was not shut down on purpose, as by scaling down."""
+    reasons = import_ray("ray.core.generated.common_pb2").NodeDeathInfo
+    if node.get("DeathReason") in (reasons.EXPECTED_TERMINATION, reasons.AUTOSCALER_DRAIN_IDLE):
+        return False
+    # ray.nodes() leaves out a dead node's resources. A ray:// client cannot ask for them.
+    store = getattr(import_ray("ray._private.worker").global_worker, "gcs_client", None)
+    known = {key.hex(): info for key, info in store.get_all_node_info().items()} if store else {}
+    return node["NodeID"] not in known or known[node["NodeID"]].resources_total.get("GPU", 0) > 0
+
+
 def _followed_by(function: Callable[..., Any], step: Callable[[], None]) -> Callable[..., Any]:
     @functools.wraps(function)
     def both(*args: Any, **kwargs: Any) -> Any:

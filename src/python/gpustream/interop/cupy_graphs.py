@@ -11,8 +11,9 @@ from gpustream.interop.streams import with_protocol
 __all__: list[str] = []
 
 
+@functools.cache
 def watch(cupy: Any) -> None:
-    """Wrap the capture methods of CuPy's streams. Call it once."""
+    """Wrap the capture methods of CuPy's streams. A second call does nothing."""
     owning_graph = _owning_graph_type(cupy)
     for kind in (cupy.cuda.Stream, cupy.cuda.ExternalStream):
         _watch_streams(cupy, kind, owning_graph)

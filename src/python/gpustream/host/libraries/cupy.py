@@ -15,6 +15,7 @@ from gpustream.errors import ConfigError, OutOfMemoryError
 from gpustream.host.budget import Budget, Part, the_budget
 from gpustream.host.cards import Gpu, drivers_gpus
 from gpustream.host.libraries.errors import also_a
+from gpustream.interop import captures, cupy_graphs
 from gpustream.interop.streams import with_protocol
 from gpustream.runtime.core import core
 
@@ -47,7 +48,8 @@ def cap(cupy: Any) -> None:
 
     @functools.wraps(set_allocator)
     def keep_ours(allocator: Any = None) -> None:
-        if str(getattr(allocator, "__module__", "")).startswith("gpustream."):
+        function = getattr(allocator, "func", allocator)  # ours may be a partial
+        if str(getattr(function, "__module__", "")).startswith("gpustream."):
             set_allocator(allocator)
         else:
             logging.getLogger("gpustream").warning(
@@ -59,6 +61,7 @@ def cap(cupy: Any) -> None:
         gpu = drivers_gpus()[cuda.runtime.getDevice()]
         return the_budget().memory_info(gpu, read_memory_info()[0])
 
+    cupy_graphs.watch(cupy)
     set_allocator(allocate)
     cuda.set_allocator = cuda.memory.set_allocator = keep_ours
     cuda.runtime.memGetInfo = memory_info
@@ -77,17 +80,19 @@ class _Heap(Part):
         self._streams = core.open_streams(core.load_driver().open_gpu(gpu.ordinal), 0, 1)
         # A limit of one byte is as near to none as there is.
         self._memory = core.open_memory(self._streams.create_stream(), "CuPy", 1, True, "auto")
+        self._lender = core.open_lender(self._memory, self._streams)
 
-    def allocate(self, nbytes: int, stream: _AnyStream) -> _Block:
+    def allocate(self, nbytes: int, stream: _AnyStream) -> _Block | captures.Piece:
         stats = self._memory.stats()
         if stats["in_use_bytes"] + nbytes + _PAGE_BYTES > stats["limit_bytes"]:
             self._grow(stats["in_use_bytes"] + nbytes + _PAGE_BYTES, squeeze=False)
         with contextlib.suppress(OutOfMemoryError):
-            return _Block(self._memory.allocate(nbytes, stream), self)
-        gc.collect()  # as CuPy's own pool does: arrays in reference cycles may hold the room
+            return self._lend(nbytes, stream)
+        if nbytes <= self._budget.cap(self._gpu):
+            gc.collect()  # as CuPy's own pool does: arrays in reference cycles may hold the room
         self._grow(self._memory.stats()["limit_bytes"] + nbytes + _PAGE_BYTES, squeeze=True)
         try:
-            return _Block(self._memory.allocate(nbytes, stream), self)
+            return self._lend(nbytes, stream)
         except OutOfMemoryError:
             is_the_cap = self._memory.stats()["reserved_bytes"] + nbytes > self._limit_bytes()
             self._budget.try_shrink(self, self._gpu)
@@ -114,6 +119,11 @@ class _Heap(Part):
         except ConfigError:  # another thread has allocated since
             return assigned_bytes
         return kept_bytes
+
+    def _lend(self, nbytes: int, stream: _AnyStream) -> _Block | captures.Piece:
+        if (buffer := self._lender.lend(nbytes, stream)) is None:
+            return captures.lend(self._lender, nbytes, stream)
+        return _Block(buffer, self)
 
     def _limit_bytes(self) -> int:
         return self._memory.stats()["limit_bytes"]

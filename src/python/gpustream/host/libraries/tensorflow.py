@@ -18,7 +18,7 @@ _lock = threading.RLock()
 
 def cap_eager(context: Any) -> None:
     """The program may configure devices until its first operation, so this waits until then."""
-    initialize = context.Context.ensure_initialized
+    initialize, set_growth = context.Context.ensure_initialized, context.Context.set_memory_growth
     capped = threading.Event()
 
     @functools.wraps(initialize)
@@ -30,7 +30,14 @@ def cap_eager(context: Any) -> None:
                     capped.set()
         initialize(self)
 
+    # TensorFlow lets a program repeat this after it has started, but not on a logical device.
+    @functools.wraps(set_growth)
+    def set_memory_growth(self: Any, dev: Any, enable: bool) -> None:
+        if not capped.is_set() or self.get_memory_growth(dev) != enable:
+            set_growth(self, dev, enable)
+
     context.Context.ensure_initialized = ensure_initialized
+    context.Context.set_memory_growth = set_memory_growth
 
 
 def cap_sessions(session: Any) -> None:

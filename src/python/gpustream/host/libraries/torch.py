@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpustream.errors import ConfigError, OutOfMemoryError
-from gpustream.host.libraries import torch_private as private
+from gpustream.interop.torch import private
 
 if TYPE_CHECKING:
     from gpustream.host.budget import Budget
@@ -77,7 +77,7 @@ class _CappedTorch:
         self._budget = budget
         self._watch_allocator()
         budget.set_remainder(self)
-        private.report_totals(self._torch, lambda ordinal: budget.cap(self.gpus[ordinal]))
+        private.report_totals(self._torch, len(self.gpus), lambda at: budget.cap(self.gpus[at]))
         if budget.terms.priority != "normal":
             from gpustream.host.libraries.torch_pacing import pace_modules
 
@@ -106,7 +106,8 @@ class _CappedTorch:
         if self._budget is None:
             return free_bytes, total_bytes
         gpu = self.gpus[ordinal if ordinal >= 0 else self._torch.cuda.current_device()]
-        return self._budget.memory_info(gpu, free_bytes)
+        free_bytes, cap_bytes = self._budget.memory_info(gpu, free_bytes)
+        return free_bytes, total_bytes if private.is_transformers_warming_up() else cap_bytes
 
     def _ask_for_admission(self, budget: Budget) -> None:
         """With several GPUs it is not yet known which will be used, but one must have room."""
@@ -122,6 +123,8 @@ class _CappedTorch:
         if backend == "native":
             if attach := private.unwrapped(self._torch, "watch_out_of_memory"):
                 attach(self._on_out_of_memory)
+            if read := private.unwrapped(self._torch, "read_fraction"):  # PYTORCH_ALLOC_CONF's
+                self._own_fractions = {gpu: read(gpu.ordinal) for gpu in self.gpus}
         elif backend != "cudaMallocAsync":
             self._has_stats = False
             logging.getLogger("gpustream").warning(

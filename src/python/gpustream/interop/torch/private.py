@@ -7,6 +7,7 @@ used. A release that lacks one loses what `LOST` says, and `install()` warns.
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import sys
 import traceback
@@ -35,6 +36,11 @@ _FUNCTIONS = {
     "fraction": ("_C._cuda_setMemoryFraction",),
     "share": ("UntypedStorage._share_cuda_",),
     "change_allocator": ("_C._cuda_changeCurrentAllocator",),
+    # Only `gpustream run` needs these.
+    "start": ("_C._cuda_init",),
+    "set_device": ("_C._cuda_setDevice",),
+    "read_fraction": ("_C._cuda_getMemoryFraction",),
+    "watch_out_of_memory": ("_C._cuda_attach_out_of_memory_observer",),
 }
 
 LOST = {
@@ -77,12 +83,29 @@ def wrap(torch: Any, piece: str, wrapper: Callable[..., Any]) -> bool:
     return all(found)
 
 
+def unwrapped(torch: Any, piece: str) -> Any:
+    """A piece's first function as PyTorch made it, or None. Calling it does not start CUDA."""
+    return inspect.unwrap(_find(torch, _FUNCTIONS[piece][0]))
+
+
+def report_totals(torch: Any, gpu_count: int, total_bytes_of: Callable[[int], int]) -> None:
+    """Change `total_memory` in each GPU's properties. The "start" piece must have run."""
+    gpus = [torch.cuda._get_device_properties(gpu) for gpu in range(gpu_count)]
+    kind, real = type(gpus[0]), type(gpus[0]).total_memory
+
+    def total_memory(properties: Any) -> Any:
+        gpu = next((index for index, each in enumerate(gpus) if each is properties), None)
+        return real.fget(properties) if gpu is None else total_bytes_of(gpu)
+
+    kind.total_memory = property(total_memory)
+
+
 def unwrapped_stats(torch: Any, gpu: int) -> dict[str, Any]:
     """PyTorch's own allocator's statistics. Empty before CUDA starts, and if there are none."""
-    function = _find(torch, _FUNCTIONS["stats"][0])
+    function = unwrapped(torch, "stats")
     if function is None or not torch.cuda.is_initialized():
         return {}
-    stats: dict[str, Any] = getattr(function, "__wrapped__", function)(gpu)
+    stats: dict[str, Any] = function(gpu)
     return stats
 
 

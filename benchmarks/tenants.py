@@ -1,0 +1,132 @@
+"""What it costs to be a tenant, beside the same thing without the ledger.
+
+    python benchmarks/tenants.py
+
+It uses the simulator. PyTorch must be installed for the cost of `run`. The exit code is 1 if a
+target is missed.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from gpustream import Runtime, Slice
+from gpustream.host.cards import Gpu
+from gpustream.host.limit import change_limit
+from gpustream.host.tenant import Tenant
+from gpustream.runtime.simulator import Simulator
+
+ROUNDS, CALLS, STARTS, TENANTS = 60, 500, 11, 200
+COMMAND = [sys.executable, "-m", "gpustream"]
+STATEMENTS = {
+    "urgent()": "with device.urgent(): pass",
+    "urgent() that leaves work queued": "with device.urgent(): buffer.fill(0)",
+    "unopposed pace()": "device.pace()",
+}
+
+
+class Row(NamedTuple):
+    what: str
+    without: str
+    as_tenant: str
+    target: str
+    met: bool
+
+
+def call_costs() -> Iterator[Row]:
+    runtimes = [
+        Runtime([Slice("8MiB")], simulate=Simulator("h100-80gb"), tenant=name)
+        for name in (None, "timed")
+    ]
+    spaces = [{"device": each[0], "buffer": each[0].allocate(8)} for each in runtimes]
+    for what, statement in STATEMENTS.items():
+        timers = [timeit.Timer(statement, globals=space) for space in spaces]
+        rounds = []
+        for _ in range(ROUNDS):
+            rounds.append([timer.timeit(CALLS) / CALLS * 1e6 for timer in timers])
+            for runtime in runtimes:
+                runtime[0].synchronize()
+        plain, joined = map(min, zip(*rounds, strict=True))
+        yield Row(what, f"{plain:.2f} µs", f"{joined:.2f} µs", "+10 µs", joined - plain < 10)
+
+    waits = []
+    for size in ["16MiB", "8MiB"] * 5:
+        start = time.perf_counter()
+        change_limit("timed", size)
+        waits.append(time.perf_counter() - start)
+    yield Row("limit, slowest of 10", "", f"{max(waits):.2f} s", "1 s", max(waits) < 1)
+    for runtime in runtimes:
+        runtime.close()
+
+
+def cpu_seconds(command: list[str]) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def start_up_cost() -> Row:
+    what = 'python -c "import torch", CPU time'
+    if not find_spec("torch"):
+        return Row(what, "", "not measured: no PyTorch", "1.10 x", False)
+    plain = [sys.executable, "-c", "import torch"]
+    commands = plain, [*COMMAND, "run", "--memory", "1GiB", "--", *plain]
+    pairs = [[cpu_seconds(command) for command in commands] for _ in range(STARTS + 1)][1:]
+    without, under_run = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(second / first for first, second in pairs)
+    return Row(what, f"{without:.2f} s", f"{under_run:.2f} s, {ratio:.3f} x", "1.10 x", ratio < 1.1)
+
+
+class Idle:
+    def measure(self) -> dict[Gpu, tuple[int, int]]:
+        return {}
+
+    def resize(self, size: str) -> None:
+        raise NotImplementedError
+
+
+def wall_seconds_of_top(tenant_count: int) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        shown = subprocess.check_output([*COMMAND, "top"], text=True)
+        times.append(time.perf_counter() - start)
+        assert shown.count("worker") == tenant_count
+    return min(times)
+
+
+def top_cost() -> Row:
+    empty = wall_seconds_of_top(0)
+    tenants = [Tenant(f"worker {index}", "normal", Idle()) for index in range(TENANTS)]
+    for index, tenant in enumerate(tenants):
+        tenant.claim({Gpu(f"GPU-{index % 8}", 0, 80 << 30, 520 << 20, True): 1 << 30})
+    full = wall_seconds_of_top(TENANTS)
+    for tenant in tenants:
+        tenant.leave()
+    return Row(f"top, with none and {TENANTS}", f"{empty:.2f} s", f"{full:.2f} s", "1 s", full < 1)
+
+
+def main() -> int:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    rows = [*call_costs(), top_cost(), start_up_cost()]
+    print("| what | without | as a tenant | target | |\n|---|---|---|---|---|")
+    for *cells, met in rows:
+        print("|", " | ".join([*cells, "met" if met else "MISSED"]), "|")
+    return int(not all(row.met for row in rows))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["GPUSTREAM_LEDGER"]:
+        code = main()
+    sys.exit(code)
