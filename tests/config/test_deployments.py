@@ -82,6 +82,8 @@ READABLE = [
      "docker run -v /tmp:/etc/tf tensorflow/serving --platform_config_file=/etc/tf/p.conf", HALF),
     ("S=0.5\ncat <<EOF > session.conf\ngpu_options { per_process_gpu_memory_fraction: $S }\nEOF",
      HALF),
+    (f'ssh gpu-1 "cd /srv; {SERVER} {FRACTION}=0.5"', HALF),
+    (f"[Service]\nEnvironment=A=1\nExecStart=/usr/bin/{SERVER} {FRACTION}=0.5", HALF),
     # Triton
     ("tritonserver --model-repository $REPO", TRITON),
     ("docker run --gpus=1 nvcr.io/nvidia/tritonserver:24.01-py3 tritonserver --backend-config "
@@ -137,6 +139,10 @@ REFUSED = [
     ('name: "m"\nplatform: "onnxruntime_onnx"', "for onnxruntime_onnx, not for TensorFlow"),
     ('platform: "tensorflow_graphdef"\n'
      'parameters { key: "TF_NUM_INTRA_THREADS" value { string_value: "-1" } }', "line 2: .*negat"),
+    (f"docker run {FRACTION}=0.5 tensorflow/serving", "stands before the image"),
+    (f"./train {FRACTION}=0.5", "not known to be TF Serving"),
+    (f"Pass\n\n- {FRACTION}=0.5\n\n```\nls\n```", "no config was found"),
+    (f'FROM a\nENV S=0.5\nCMD ["tensorflow_model_server", "{FRACTION}=$S"]', "no shell runs here"),
     ('FROM python\nCMD ["python", "train.py"]', "this Dockerfile starts neither"),
     (pod(f"image: tensorflow/serving\nargs: ['{FRACTION}=0.5 --port=1']"), "argument of its own"),
     (pod(f"image: tensorflow/serving\nargs: ['{FRACTION}={{{{ .Values.share }}}}']"), "template"),
@@ -146,6 +152,11 @@ REFUSED = [
     (config_map("s", "gpu_options {\n  alow_growth: true\n}"), "line 7: unknown field"),
     ("apiVersion: v1\na: " + "[" * 50_000, "nested deeper|nesting depth"),
     ("Text\n\n```\ngpu_options {\n  alow_growth: true }\n```", "line 5: unknown field"),
+    ("name: ci\non: push\njobs:\n  test:\n    runs-on: ubuntu", "names none of a config's"),
+    ('{"name": "app", "version": "1.0", "private": true}', "names none of a config's"),
+    ("server {\n  listen: 80\n}", "names none of a config's"),
+    ("[tool.ruff]\nline-length = 100", "looks like TOML"),
+    ("/* Sets gpu_options. */\n#include <a.h>\nint device_count();", "looks like source code"),
     ('{"cells": [], "nbformat": 4}', "nbconvert"),
     ("<?xml version='1.0'?>\n<gpu_options/>", "looks like XML"),
     ("using Tensorflow;\nvar c = new ConfigProto { AllowSoftPlacement = true };",

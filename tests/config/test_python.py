@@ -165,6 +165,8 @@ READABLE = [
               graph_options {{ optimizer_options {{ global_jit_level: ON_1 }} }}"""),
     (f'{SPLIT}(tf.config.list_physical_devices("CPU")[0], [{PART}(), {PART}()])',
      'device_count { key: "CPU" value: 2 }'),
+    (f"{GPUS}tf.config.set_visible_devices(gpus[1:], 'GPU')",
+     'gpu_options { visible_device_list: "1" }'),
     # RLlib
     ("""
      args = dict(allow_soft_placement=True, gpu_options={})
@@ -220,6 +222,8 @@ REFUSED = [
     ("c = tf.ConfigProto()\ntweak(c)\ntf.Session(config=c)", r"line 4: tweak\(\) may change"),
     ("c = tweak(tf.ConfigProto())\ntf.Session(config=c)", r"line 3: tweak\(\) may change"),
     ("c = tf.ConfigProto()\ndef f():\n  c.placement_period = 1", "line 5: .* a call of f"),
+    ("n = 1\nmake = lambda n: tf.ConfigProto(placement_period=n)", "line 4: .* not known"),
+    ("c = tf.ConfigProto(placement_period=1)\nboth = [c]\nc = tf.ConfigProto()", "more than one"),
     ("c = load()\nc.gpu_options.allow_growth = True", "line 4: .* made elsewhere"),
     ("c = tf.ConfigProto()\nc.ParseFromString(open('c.pb', 'rb').read())", "line 4: the config is"),
     ("c = tf.ConfigProto()\nsetattr(c.gpu_options, name, 1)", "line 4: which field"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import TextReader
@@ -23,10 +24,14 @@ _SIGNS = {
     r"""|^[ -]{0,40}["']?(?:tf_session_args|containers|image)["']?:|\{\s*"apiVersion\"""",
     "dockerfile": r"^(?i:FROM) +(?:--\S+ +)*\S+(?: +(?i:AS) +\S+)? *$|^(?:CMD|ENTRYPOINT) ",
     "triton": r"""^(?:name: *"[^"\n]*" +)?(?:(?:platform|backend) *: *["']|max_batch_size *: *\d"""
-    r"""|(?:instance_group|input|parameters) *:? *[\[{])""",
-    "shell": rf"{_SERVERS}|\A#!.*sh\b|<<-? ?['\"]?[A-Z]{{3}}",
+    r"""|(?:instance_group|input|parameters) *:? *[\[{])"""
+    r"""|^ {1,40}(?:platform|backend) *: *"tensorflow""",
+    "shell": rf"{_SERVERS}|<<-? ?['\"]?[A-Z]{{3}}",
     "indented markdown": r"^ {4,12}(?:```|~~~)",
 }
+_NO_SCRIPT = re.compile(
+    r"\A(?:\s*(?:#|//).*\n)*\s*(?:import |from \S+ import |package |\"\"\")|^ +```", re.M
+)
 
 
 def read_document(text: str, form: str | None, reader: TextReader) -> list[Found]:
@@ -37,16 +42,28 @@ def read_document(text: str, form: str | None, reader: TextReader) -> list[Found
             "`jupyter nbconvert --to script` makes of it"
         )
     nothing = None
-    for kind, sign in _SIGNS.items():
-        if kind == form or (form is None and re.search(sign, text, re.MULTILINE)):
-            try:
-                if found := _read(kind, text, reader):
-                    return sorted(found, key=_line)
-            except NoConfig as error:
-                nothing = nothing or error
+    for kind in [form] if form else _possible_kinds(text[:MAX_DOCUMENT_CHARACTERS]):
+        try:
+            if found := _read(kind, text, reader):
+                return sorted(found, key=_line)
+        except NoConfig as error:
+            nothing = nothing or error
     if nothing:
         raise nothing
     return []
+
+
+def _possible_kinds(text: str) -> Iterator[str]:
+    if re.match(r"#!.*sh\b", text):
+        yield "shell"  # whatever its here-documents look like
+        return
+    for kind, sign in _SIGNS.items():
+        if re.search(sign, text, re.MULTILINE) and not (
+            kind == "shell" and _NO_SCRIPT.search(text)
+        ):
+            yield kind
+            if kind == "markdown":
+                return
 
 
 def _read(kind: str, text: str, reader: TextReader) -> list[Found]:

@@ -58,7 +58,7 @@ class Calls(Expressions):
             return self._opaque(function.node.name, arguments)
         if function is None:
             return self._call_method(owner, method, arguments, node)
-        path = function.path.rstrip() if isinstance(function, Unknown) else ""
+        path = function.path if isinstance(function, Unknown) else ""
         if (result := self.program.call(path, arguments)) is not NOT_MODELLED:
             return result
         values, keywords = arguments.values, arguments.keywords
@@ -129,9 +129,7 @@ class Calls(Expressions):
     def change(self, container: Container, method: str, arguments: Arguments) -> Unknown:
         """Call a method that changes a list or a dict."""
         values = arguments.values
-        for value in values:
-            if isinstance(value, Field):
-                value.draft.is_handed_on = True
+        self.program.keep_alive(values)
         try:
             if branch := first_foreign(self.program.branches, container.made_under):
                 raise NotKnown(Unknown("", branch))
@@ -174,7 +172,7 @@ class Calls(Expressions):
                     owner.store(name, value, line, self.program.branches)
                 elif isinstance(owner, Unknown):
                     self._change_unknown(
-                        Unknown(f"{owner.path.rstrip()}.{name}", owner.branch, owner.drafts), line
+                        Unknown(f"{owner.path}.{name}", owner.branch, owner.drafts), line
                     )
                     self.scope[dotted(target)] = value
                     self.scope.pop("", None)
@@ -192,9 +190,7 @@ class Calls(Expressions):
         elif isinstance(owner, Unknown) and owner.name == "environ":
             self.program.set_variable(key, value, line)
         elif isinstance(owner, Unknown):
-            self._change_unknown(
-                Unknown(f"{owner.path.rstrip()}[]", owner.branch, owner.drafts), line
-            )
+            self._change_unknown(Unknown(f"{owner.path}[]", owner.branch, owner.drafts), line)
 
     def _spread(self, key: Any, value: Any) -> Any:
         return self.items(value) if isinstance(key, slice) else value

@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.python import constants, drafts
 from gpustream.config.embedded.python.drafts import Field
 from gpustream.config.embedded.python.program import Program
-from gpustream.config.embedded.python.survey import Survey
+from gpustream.config.embedded.python.survey import Survey, stored_names
 from gpustream.config.embedded.python.tf_config import Physical
 from gpustream.config.embedded.python.values import (
     MAX_ITEMS,
@@ -50,8 +51,7 @@ class Expressions(ABC):
         try:
             return self.program.container(self._value(node))
         except NotKnown as error:
-            source = error.unknown
-            return Unknown(source.path and f"{source.path.removesuffix(' ')} ", source.branch)
+            return Unknown(error.unknown.path, error.unknown.branch)
 
     def count_step(self) -> None:
         self._steps += 1
@@ -96,6 +96,7 @@ class Expressions(ABC):
                 return self.call(node)
             case ast.List() | ast.Tuple():
                 items = self.unpacked(node.elts)
+                self.program.keep_alive(items)
                 return items if isinstance(node, ast.List) else tuple(items)
             case ast.Dict():
                 return self._dict(node)
@@ -120,18 +121,28 @@ class Expressions(ABC):
                 return value
             case ast.ListComp() | ast.GeneratorExp():
                 return self._comprehension(node)
-        with self.under(Branch(node.lineno, "the expression")):
-            for child in ast.iter_child_nodes(node):
-                if isinstance(child, ast.expr):
-                    self.value(child)
+        return self._not_followed(node)
+
+    def _not_followed(self, node: ast.expr) -> Unknown:
+        """A lambda, say. It has names of its own, and what it calls may or may not run."""
+        own = stored_names(node) | {n.arg for n in ast.walk(node) if isinstance(n, ast.arg)}
+        outer = self.scope
+        self.scope = outer.new_child({name: Unknown(name) for name in own})
+        try:
+            with self.under(Branch(node.lineno, "the expression")):
+                for child in ast.iter_child_nodes(node):
+                    if isinstance(child, ast.expr):
+                        self.value(child)
+        finally:
+            self.scope = outer
         return Unknown()
 
     def _variable(self, name: str) -> Any:
         value = self.scope.get(name, Unknown(name))
         if name in self.survey.volatile and not isinstance(value, Field | Function | Unknown):
             return Unknown(f"{name}, which a function changes")
-        if isinstance(value, Unknown) and not value.path:
-            return Unknown(f"{name} ", value.branch, value.drafts)
+        if isinstance(value, Unknown) and (not value.path or value.path.endswith(")")):
+            return replace(value, path=name)  # which says more to a reader
         return value
 
     def attribute(self, owner: Any, node: ast.Attribute) -> Any:
@@ -145,7 +156,7 @@ class Expressions(ABC):
             known = self.scope[name]
             if isinstance(known, Field) or self.survey.stores[node.attr] <= 1:
                 return known
-        path = f"{owner.path.rstrip()}.{node.attr}"
+        path = f"{owner.path.removeprefix('the parameter ')}.{node.attr}"
         number = drafts.enum_number(path)
         return Unknown(path, owner.branch, owner.drafts) if number is None else number
 
@@ -154,9 +165,13 @@ class Expressions(ABC):
             return owner.child(key, line)
         if isinstance(owner, Unknown):
             step = f"[{key!r}]" if isinstance(key, str) else "[]"
-            return Unknown(owner.path.rstrip() + step, owner.branch, owner.drafts)
+            return Unknown(owner.path + step, owner.branch, owner.drafts)
         content = content_of(owner)
         try:
+            if isinstance(key, slice) and isinstance(content, list) and content:
+                wanted = max((key.start or 0) + 1, key.stop or 0)
+                is_short = isinstance(content[0], Physical) and wanted > len(content)
+                self.program.wants_more_gpus |= is_short
             return content[plain(key)]
         except IndexError:
             if self.program.counts_gpus and all(isinstance(each, Physical) for each in content):
@@ -189,6 +204,7 @@ class Expressions(ABC):
             except (TypeError, ValueError):
                 made.doubt = Unknown()
             else:
+                self.program.keep_alive([value])
                 made.content |= entries
                 made.lines |= dict.fromkeys(entries, value_node.lineno)
         return made
@@ -242,6 +258,7 @@ class Expressions(ABC):
         def loop(depth: int) -> None:
             if depth == len(node.generators):
                 made.content.append(self.value(node.elt))
+                self.program.keep_alive(made.content[-1:])
                 return
             clause, outer = node.generators[depth], self.program.branches
             items = self.items(source := self.value(clause.iter))

@@ -61,7 +61,7 @@ class Program:
     def __init__(self, gpu_count: int) -> None:
         self.branches: Branches = ()
         self.tf_config = TfConfig(gpu_count)
-        self.counts_gpus = self.missed_a_gpu = False
+        self.counts_gpus = self.wants_more_gpus = self.missed_a_gpu = False
         self.drafts: list[Draft] = []
         self.session_arguments: dict[int, tuple[Any, int]] = {}  # RLlib's, by identity
         self.texts = Texts()
@@ -71,6 +71,12 @@ class Program:
     def container(self, value: Any) -> Any:
         """A new list or dict as the code may change it, or any other value as it is."""
         return Container(value, self.branches) if isinstance(value, list | dict) else value
+
+    def keep_alive(self, values: list[Any]) -> None:
+        """A config in a list or a dict still counts once its name is given to another."""
+        for value in values:
+            if isinstance(value, Field):
+                value.draft.is_handed_on = True
 
     def set_variable(self, name: Any, value: Any, line: int) -> None:
         if isinstance(name, str):

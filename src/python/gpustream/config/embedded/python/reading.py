@@ -65,9 +65,14 @@ def read_python(text: str, reader: TextReader) -> list[Found]:
     found = [*run.configs(follow), *map(Unreadable, program.refusals + program.texts.refusals)]
     if not re.search(r"SetConfig|set_config", text):  # those need bytes, and text is a mistake
         found += configs_in(program.texts.parts.values(), reader)
-    return list(
-        {str(each) if isinstance(each, Unreadable) else id(each): each for each in found}.values()
-    )
+    return list({_identity(each): each for each in found}.values())
+
+
+def _identity(found: Found) -> object:
+    """A function that is called twice gives the same config twice."""
+    if isinstance(found, Unreadable):
+        return str(found)
+    return found.line, str(found.config), str(found.env), found.slices
 
 
 def _parse(text: str) -> ast.Module | None:
@@ -123,8 +128,9 @@ class _Run:
         return self.entries[node]
 
     def lacks_a_gpu(self, large: _Run) -> bool:
-        """Whether it stops, or passes over a call after an error, where `large` does not."""
-        return self._stops() != large._stops() or self.program.missed_a_gpu
+        """Whether it names a GPU that is missing, or stops where `large` does not."""
+        is_short = self.program.missed_a_gpu or self.program.wants_more_gpus
+        return is_short or self._stops() != large._stops()
 
     def _stops(self) -> list[int]:
         return [entry.stop.line for entry in self.entries.values() if entry.stop]

@@ -7,6 +7,8 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from gpustream._util.wording import excerpt
+
 if TYPE_CHECKING:
     from gpustream.config.embedded.python.drafts import Draft
 
@@ -48,7 +50,7 @@ class Unknown:
     def why(self) -> str:
         if self.branch:
             return str(self.branch)
-        source = f" (it comes from {self.path.strip('.')[:60]})" if self.path else ""
+        source = f" (it comes from {excerpt(self.path.strip('. '))})" if self.path else ""
         return f"is not known without running the code{source}"
 
 

@@ -29,11 +29,14 @@ _SWITCH = re.compile(
     r"-[ditPq]+|--(detach|interactive|tty|rm|init|privileged|read-only|publish-all|quiet"
     r"|no-healthcheck|oom-kill-disable|sig-proxy|disable-content-trust|replace|use-api-socket)"
 )
+_QUOTED_COMMAND = re.compile(rf"({'|'.join((*_SERVING, *_TRITON))})[\s\\]+-|docker run ")
 _MAX_WRAPPERS = 8
 
 
 def read_script(text: str, reader: TextReader) -> list[Found]:
     """A result for each server that a shell script starts, and each config file that it writes."""
+    if "[Service]" in text:  # a systemd unit's lines are nearly a script's
+        text = re.sub(r"(?m)^ExecStart=", "", re.sub(r"(?m)^Environment=", "export ", text))
     script, is_script = Script(Launch([], 1)), text.startswith("#!")
     try:
         launches = list(script.launches(Part(text, 1)))
@@ -99,14 +102,26 @@ def _servers(launch: Launch, depth: int) -> Iterator[tuple[bool, Launch]]:
         elif name in (*_SERVING, *_TRITON) and (index == 0 or option.startswith(("-", "$"))):
             yield name in _TRITON, rest
             return
+        elif index and _QUOTED_COMMAND.search(word.text):  # for ssh, su, tmux or eval
+            yield from _in_script(Part(word.marked, word.line), rest, [], depth)
+            return
     # The image's own entry point gets the arguments, or a program by another name does.
     has_own_command = bool(words) and not words[0].text.startswith(("-", "$"))
     flags = [flag[0] for word in words if (flag := SETTING_FLAG.match(word.text))]
+    is_server = any(re.search(r"(?i)serv|triton|^\$", word.text) for word in words[:1])
     if any(name.startswith("python") or name.endswith(".py") for name in names[:2]):
         return  # many training scripts have a --per_process_gpu_memory_fraction of their own
-    if flags or (SERVING_IMAGE.search(launch.image) and not has_own_command):
-        is_triton = any(flag.startswith(("--backend", "--tf-")) for flag in flags)
-        yield is_triton, replace(launch, words=words[has_own_command:], env=env)
+    if launch.image and not has_own_command and (flags or SERVING_IMAGE.search(launch.image)):
+        is_server = True
+    elif not flags:
+        return
+    if not is_server:
+        line = next(word.line for word in words if SETTING_FLAG.match(word.text))
+        raise Unreadable(
+            f"line {line}: {flags[0]} goes to a program not known to be TF Serving or Triton"
+        )
+    is_triton = any(flag.startswith(("--backend", "--tf-")) for flag in flags)
+    yield is_triton, replace(launch, words=words[has_own_command:], env=env)
 
 
 def _in_script(
@@ -126,6 +141,13 @@ def _container(launch: Launch) -> Launch | None:
     words = iter(launch.words[verb + 1 :])
     inside = Launch([], launch.line, place=launch.place, notices=launch.notices)
     for word in words:
+        if SETTING_FLAG.match(word.text):
+            if inside.notices == launch.notices:
+                cause = "goes to docker, since it stands before the image"
+                raise Unreadable(f"line {word.line}: {word.text.partition('=')[0]} {cause}")
+            inside.image = "?"  # one of the variables before it was the image
+            inside.words.append(word)
+            break
         if word.text.startswith("$") and not re.search(r"(?i)image|[/:]|tag|img", word.text):
             inside.notices += (value_unknown(word.text, "so any options in it were not checked"),)
         elif not word.text.startswith("-"):

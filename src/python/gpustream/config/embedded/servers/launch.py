@@ -68,7 +68,7 @@ class Launch:
     line: int
     env: dict[str, Word] = field(default_factory=dict)
     files: dict[str, Part] = field(default_factory=dict)
-    image: str = ""
+    image: str = ""  # "?" in a container whose image is not known
     place: str = ""
     notices: tuple[Notice, ...] = ()
 
@@ -112,6 +112,7 @@ class Settings:
 
     def refusal(self, word: Word, name: str, expected: str) -> Unreadable:
         hint = "; give each flag as an argument of its own" * (" --" in word.text)
+        hint += "; no shell runs here, so no variable is filled in" * word.marked.startswith("$")
         return Unreadable(
             f'line {word.line}: {name} takes {expected}, found "{excerpt(word.text)}"{hint}'
         )

@@ -96,7 +96,7 @@ def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[Launch]:
             continue
         owner = f"{resource['kind'].text} {name}".strip()
         container = node["name"].text and f"container {node['name'].text}"
-        launch = Launch([], node.line, image=node["image"].text)
+        launch = Launch([], node.line, image=node["image"].text or "?")
         launch.place = ", ".join(filter(None, (owner, container)))
         _add_variables(launch, node, visible)
         for word in (*node["command"].items(), *node["args"].items()):
@@ -151,7 +151,8 @@ def _mounted(mount: Node, volume: Node, maps: dict[str, dict[str, Part]]) -> dic
 
 def _service(name: str, service: Node, configs: dict[str, Part]) -> Launch:
     line = service.line if service else 1
-    launch = Launch([], line, image=service["image"].text, place=f"service {name}")
+    launch = Launch([], line, place=f"service {name}")
+    launch.image = service["image"].text or "?"
     launch.words = [*_compose_words(service["entrypoint"]), *_compose_words(service["command"])]
     environment = service["environment"]
     for item in environment.items():
