@@ -233,3 +233,12 @@ def test_several_configs_each_get_a_result():
     assert "line 26" in str(refused)
     with pytest.raises(InputError, match=r"more than one config \(lines 1, 2\)"):
         parse_config(f"{SERVER} {INTRA}=1 &\n{SERVER} {INTRA}=2")
+
+
+def test_a_runtime_never_opens_another_gpu_than_the_file_names(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    script = f"CUDA_VISIBLE_DEVICES=1 {SERVER} {FRACTION}=0.5".encode()
+    with pytest.raises(InputError, match="start this process with the same value"):
+        gpustream.Runtime(script, simulate=["t4", "t4"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert len(gpustream.plan(script, "t4").devices) == 1  # the mask has been applied already

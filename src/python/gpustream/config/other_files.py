@@ -19,7 +19,7 @@ _KINDS = {
     "TOML or INI": r"""^\[+[a-zA-Z][\w." -]*\]+\n+[\w-]+ *=""",
 }
 _GUESS = re.compile(
-    r"line \d+: (unknown field|\S+ belongs|expected (?!the offset)|not valid JSON|\S+ takes|\S+ must)"
+    r"line \d+: (unknown field|expected (?!the offset)|not valid JSON|\S+ (belongs|takes|must))"
 )
 _KNOWS_THE_FILE = re.compile(r"TF Serving's|looks like a graph|remove the block")
 _WRAPPERS = ("platform_configs", "default_session_config", "job_name", "task_index", "memory_limit")

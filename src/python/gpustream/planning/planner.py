@@ -144,8 +144,14 @@ def with_variables_of(read: ReadConfig, host: Host) -> Host:
     """`host` with the variables that the config's file sets for the process."""
     if not read.env:
         return host
-    is_masked = host.masked and not read.env.keys() & {CUDA_MASK, CONTAINER_MASK}
+    is_masked = host.masked and not other_masks(read, host.env)
     return dataclasses.replace(host, env={**host.env, **read.env}, masked=is_masked)
+
+
+def other_masks(read: ReadConfig, env: Mapping[str, str]) -> list[str]:
+    """The variables by which the config's file shows its process other GPUs than `env` does."""
+    masks = (name for name in (CUDA_MASK, CONTAINER_MASK) if name in read.env)
+    return [name for name in masks if read.env[name] != env.get(name, "all")]
 
 
 def on_host(read: ReadConfig, host: Host) -> ReadConfig:

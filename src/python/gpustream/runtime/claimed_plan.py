@@ -6,9 +6,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gpustream._util.wording import quote
+from gpustream.errors import InputError
 from gpustream.planning import GpuDescription, Plan, plan
 from gpustream.planning.model import Host
-from gpustream.planning.planner import plan_config
+from gpustream.planning.planner import other_masks, plan_config
 from gpustream.planning.slices import as_slices
 from gpustream.runtime.claims import Claim
 from gpustream.runtime.machine import Machine, SimulatedHost
@@ -110,6 +112,12 @@ def _read_once(config: Any) -> Any:
     """None, Slices or a ReadConfig. A pipe cannot be read twice, and a file may change."""
     if config is None or (slices := as_slices(config)):
         return config and slices
-    from gpustream.config import ReadConfig, read_config
+    from gpustream.config import read_config
 
-    return config if isinstance(config, ReadConfig) else read_config(config)
+    read = read_config(config)
+    for name in other_masks(read, os.environ):  # the plan would count other GPUs than the driver
+        raise InputError(
+            f"{read.title} sets {name} to {quote(read.env[name])}, which only the driver can "
+            "apply; start this process with the same value"
+        )
+    return read
