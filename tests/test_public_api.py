@@ -17,7 +17,7 @@ from unittest import mock
 import typer.main
 
 import gpustream
-from gpustream.cli.main import build_app
+from gpustream.cli.app import build_app
 from gpustream.host.survey import survey
 
 ROOT = Path(__file__).parent.parent

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import gpustream
+from gpustream.cli import launch
+from gpustream.cli.app import build_app
 from gpustream.host.launcher import Program
 from support import MIB, simulator_as_the_driver
 from tenants import Failed, listed
@@ -175,6 +177,33 @@ def test_a_bad_call_is_refused(cli, monkeypatch, arguments, cause):
     monkeypatch.delattr(os, "execve")
     outcome = cli("run", *arguments)
     assert (outcome.code, cause in outcome.stderr) == (2, True), outcome
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--memory 1GiB -- python -- -c",
+        "--name=a=b --priority low --memory=1GiB python --memory 2GiB",
+        "--name --memory --memory 1GiB --memory 2GiB -- -x",
+        "--memory 1GiB --nmae x python",
+        "--memory 1GiB --help python",
+        "--memory 1GiB --",
+        "--memory",
+    ],
+)
+def test_the_quick_parser_reads_a_call_as_typer_does(monkeypatch, words):
+    calls = []
+
+    def note(arguments, memory, name=None, priority="normal"):
+        calls.append((arguments, memory, name, priority))
+
+    monkeypatch.setattr("gpustream.cli.run.start", note)
+    monkeypatch.setattr(launch, "start", note)
+    launch.start_if_well_formed(words.split())
+    quickly, calls = calls, []
+    with pytest.raises(SystemExit):
+        build_app(("run",))(["run", *words.split()])
+    assert quickly == calls
 
 
 def test_the_help_says_that_each_child_has_the_limit(cli):

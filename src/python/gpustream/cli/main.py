@@ -3,68 +3,22 @@
 from __future__ import annotations
 
 import sys
-from importlib import import_module
-from typing import Annotated
-
-import typer
 
 import gpustream
 from gpustream.cli.output import checked_stdout, exit_code_for, log_to_stderr, print_error
 
-COMMANDS = (
-    "validate",
-    "convert",
-    "gpus",
-    "bench",
-    "settings",
-    "place",
-    "strip",
-    "run",
-    "top",
-    "limit",
-)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"gpustream {gpustream.__version__}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Virtual GPU devices with stream priorities and hard memory caps.
-
-    Exit codes: 0 fine; 1 the config or a threshold failed; 2 the input or the call could not be
-    understood; 3 no usable GPU or driver.
-    """
-
-
-def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(
-        name="gpustream",
-        callback=_options,
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    for name in commands:
-        module = import_module(f"gpustream.cli.{name}")
-        app.command(name, cls=getattr(module, "Command", None))(module.command)
-    return app
-
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    # Importing only the command that runs keeps start-up short.
-    named = tuple(name for name in arguments[:1] if name in COMMANDS)
     try:
+        # Importing only the command that runs keeps start-up short.
+        if arguments[:1] == ["run"]:
+            from gpustream.cli.launch import start_if_well_formed
+
+            start_if_well_formed(arguments[1:])
+        from gpustream.cli.app import COMMANDS, build_app
+
+        named = tuple(name for name in arguments[:1] if name in COMMANDS)
         with log_to_stderr(), checked_stdout():
             build_app(named or COMMANDS)(arguments, prog_name="gpustream")
     except gpustream.Error as error:

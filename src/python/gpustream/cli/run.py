@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 import typer
 from typer.core import TyperCommand
 
-from gpustream._util.wording import quote
-from gpustream.cli import output
-from gpustream.errors import InputError
-from gpustream.host.launcher import Program, launch
-from gpustream.host.terms import PRIORITIES, Terms, check_name, check_size
+from gpustream.cli.launch import start
 
 
 class Command(TyperCommand):
@@ -51,17 +46,4 @@ def command(
 
     This process becomes COMMAND, so signals reach it and the exit code is its own.
     """
-    if sys.platform != "linux":
-        raise InputError("`gpustream run` needs Linux")
-    check_size(memory)
-    if priority not in PRIORITIES:
-        raise InputError(f"--priority is high, normal or low, not {quote(priority)}")
-    program = Program.find(arguments)
-    terms = Terms(program.default_name if name is None else name, priority, memory)
-    check_name(terms.name)
-    if program.python is None:
-        output.print_warning(
-            f"{quote(arguments[0])} is not Python. Only the Python programs that it starts are "
-            "capped, and only if it leaves them its environment."
-        )
-    launch(program, terms)
+    start(arguments, memory, name, priority)

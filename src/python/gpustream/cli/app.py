@@ -1,0 +1,58 @@
+"""The commands, as typer parses them."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import gpustream
+
+COMMANDS = (
+    "validate",
+    "convert",
+    "gpus",
+    "bench",
+    "settings",
+    "place",
+    "strip",
+    "run",
+    "top",
+    "limit",
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gpustream {gpustream.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Virtual GPU devices with stream priorities and hard memory caps.
+
+    Exit codes: 0 fine; 1 the config or a threshold failed; 2 the input or the call could not be
+    understood; 3 no usable GPU or driver.
+    """
+
+
+def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        name="gpustream",
+        callback=_options,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        module = import_module(f"gpustream.cli.{name}")
+        app.command(name, cls=getattr(module, "Command", None))(module.command)
+    return app
