@@ -53,7 +53,7 @@ void RaiseSoon(const py::error_already_set& error) {
   auto copy = std::make_unique<py::error_already_set>(error);
   if (PyThread_get_thread_ident() == main_thread &&
       Py_AddPendingCall(RaisePending, copy.get()) == 0) {
-    static_cast<void>(copy.release());
+    copy.release();  // NOLINT(bugprone-unused-return-value): the call owns it
   } else {
     copy->discard_as_unraisable("gpustream");
   }
