@@ -84,6 +84,7 @@ READABLE = [
      HALF),
     (f'ssh gpu-1 "cd /srv; {SERVER} {FRACTION}=0.5"', HALF),
     (f"[Service]\nEnvironment=A=1\nExecStart=/usr/bin/{SERVER} {FRACTION}=0.5", HALF),
+    (f"mkdir m && export S=0.5 && {SERVER} {FRACTION}=$S", HALF),
     # Triton
     ("tritonserver --model-repository $REPO", TRITON),
     ("docker run --gpus=1 nvcr.io/nvidia/tritonserver:24.01-py3 tritonserver --backend-config "
@@ -118,6 +119,10 @@ READABLE = [
     ("cartpole:\n  run: PPO\n  config:\n    tf_session_args:\n      gpu_options:\n"
      "        per_process_gpu_memory_fraction: 0.5", HALF),
     # Markdown
+    ("```yaml\n" + config_map("p", PLATFORM) + "```", HALF),
+    (f"Add:\n```yaml\nargs:\n- {FRACTION}=0.5\n```", HALF),
+    ("Use:\n```python\noptions\xa0= tf.GPUOptions(per_process_gpu_memory_fraction=0.5)\n"
+     "tf.Session(config=tf.ConfigProto(gpu_options=options), ...)\n```", HALF),
     (f"# Serving\n\nIt's `[16, 32]`.\n\n```python\nSIZES = [16, 32]\n```\n\n~~~pbtxt\n{HALF}\n~~~",
      HALF),
     (f"1. Start it:\n\n    ```console\n    $ {SERVER} {FRACTION}=0.5\n    ```\n", HALF),
@@ -143,6 +148,10 @@ REFUSED = [
     (f"./train {FRACTION}=0.5", "not known to be TF Serving"),
     (f"Pass\n\n- {FRACTION}=0.5\n\n```\nls\n```", "no config was found"),
     (f'FROM a\nENV S=0.5\nCMD ["tensorflow_model_server", "{FRACTION}=$S"]', "no shell runs here"),
+    (f"S=0.1\nnvidia-smi -L &&\n  S=0.9\n{SERVER} {FRACTION}=$S", r"line 4: .* depends on \$S"),
+    (f"S=0.1\n. ./site.sh\n{SERVER} {FRACTION}=$S", r"line 3: .* depends on \$S"),
+    ("FROM tensorflow/serving\nCOPY a.sh /usr/bin/tf_serving_entrypoint.sh", "starts neither"),
+    ("PORT=1020", "no config was found"),
     ('FROM python\nCMD ["python", "train.py"]', "this Dockerfile starts neither"),
     (pod(f"image: tensorflow/serving\nargs: ['{FRACTION}=0.5 --port=1']"), "argument of its own"),
     (pod(f"image: tensorflow/serving\nargs: ['{FRACTION}={{{{ .Values.share }}}}']"), "template"),

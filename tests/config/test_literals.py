@@ -171,6 +171,7 @@ BROKEN = [
     (r'c = b"\x38\x01" + more', "joined to something that is not constant"),
     ("uint8_t a[] = {0x38, 1};\nuint8_t b[] = {0x40, 1};", "more than one config (lines 1, 2)"),
     ("a = b'8\\x01'\nb = b'@\\x01'", "more than one config"),
+    ("a = b'8\\x01'\nb'@\\x01'", "line 2: these bytes are no part"),
     ('TF_SetConfig(o, "32022001", 8, s);', "holds hex"),
     ('Config: []byte("gpu_options { allow_growth: true }")', "serialized bytes (32 02 20 01)"),
     ('opts.set_config(b"allow_soft_placement: true")', "holds text format"),

@@ -34,6 +34,10 @@ SOURCES = [
     options('visible_device_list: "1" experimental { num_virtual_devices_per_gpu: 3 }'),
     options("experimental { gpu_system_memory_size_in_mb: 2000 }"),
     entries("0", "memory_limit_mb: [1024, 2048] priority: [-1, 0]", more="allow_growth: true"),
+    options(
+        'visible_device_list: "0" '
+        "experimental { virtual_devices {} num_virtual_devices_per_gpu: 2 }"
+    ),
     entries("0,2", "", "memory_limit_mb: [100, 200]"),
     entries("2,1", "memory_limit_mb: [1, 2] priority: [-3, -2]", "memory_limit_mb: 3 priority: 0"),
     entries("0", "memory_limit_mb: [1, 2] device_ordinal: [1, 0]"),
@@ -67,7 +71,7 @@ def devices(plan, priority="tensorflow_priority"):
 def test_the_calls_read_back_as_the_planned_devices(source):
     code = dump_config(source, "tf2", gpus=GPUS)
     planned = devices(gpustream.plan(source, GPUS, {}), "priority")
-    if code.count("tf.config") > 1:  # else it sets nothing, and is no config
+    if ".set_" in code:  # else it sets nothing, and is no config
         assert devices(gpustream.plan(code.encode(), GPUS, {})) == planned
     else:
         assert planned == devices(gpustream.plan({}, GPUS, {}))

@@ -55,6 +55,9 @@ STATEMENTS = [
     "GraphDef.parseFrom(new byte[] {{{a}, {b}}});",
     "{name} := []byte{{{a}, {b}}}",
     "let {name}: [u8; 2] = [{a}, {b}];",
+    "config = {{'{name}': [{a}, {b}]}}",
+    r"config = {{'{name}': b'\x{a:02x}\x{b:02x}'}}",
+    "const int config[] = {{{a:#x}, {b:#x}}};",
     "import tensorflow as tf",
     "# {name} = [{a}, {b}]",
 ]

@@ -21,7 +21,7 @@ _SIGNS = {
     r"|platform_configs|_parallelism_threads|_placement\b|device_count|\[\[slice|tensorflow_",
     "markdown": r"^ {0,3}(?:```|~~~)",
     "manifest": r"""^(?:- | {2})?["']?(?:apiVersion|services|containers|spec)["']?:"""
-    r"""|^[ -]{0,40}["']?(?:tf_session_args|containers|image)["']?:|\{\s*"apiVersion\"""",
+    r"""|^[ -]{0,40}["']?(?:tf_session_args|containers|image|args)["']?:|\{\s*"apiVersion\"""",
     "dockerfile": r"^(?i:FROM) +(?:--\S+ +)*\S+(?: +(?i:AS) +\S+)? *$|^(?:CMD|ENTRYPOINT) ",
     "triton": r"""^(?:name: *"[^"\n]*" +)?(?:(?:platform|backend) *: *["']|max_batch_size *: *\d"""
     r"""|(?:instance_group|input|parameters) *:? *[\[{])"""

@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpustream._util.sizes import MIB
-from gpustream.config.formats.slices import plan_for_writing, priority_of, whole_gpus
+from gpustream.config.formats.slices import (
+    limit_in_bytes,
+    plan_for_writing,
+    priority_of,
+    whole_gpus,
+)
 from gpustream.config.notices import ReadConfig
-from gpustream.errors import ConfigError
 
 if TYPE_CHECKING:
     from gpustream.planning.model import Plan, PlannedDevice
@@ -104,15 +108,9 @@ def _gpu_calls(read: ReadConfig, plan: Plan, env: dict[str, str], lost: list[str
 
 
 def _limit_mib(device: PlannedDevice, lost: list[str]) -> int:
-    if device.memory_limit_bytes is None:
-        raise ConfigError(
-            f"the limit of {device.name} depends on the card, and tf.config takes MiB; pass "
-            'gpus="h100-80gb", --gpu h100-80gb or the like'
-        )
-    if device.memory_limit_bytes < MIB:
-        raise ConfigError(f"{device.name}: tf.config cannot hold a limit under 1 MiB")
-    lost += ["part of a MiB, so limits are rounded down"] * bool(device.memory_limit_bytes % MIB)
-    return device.memory_limit_bytes // MIB
+    limit_mib, rest = divmod(limit_in_bytes(device), MIB)
+    lost += ["part of a MiB, so limits are rounded down"] * bool(rest)
+    return limit_mib
 
 
 def _lost_fields(message: Any, prefix: str = "") -> Iterator[str]:

@@ -26,8 +26,8 @@ from gpustream.config.notices import Found, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
 
 _MOST_GPUS = 16
-_CONFIGURES = re.compile(r"\bConfigProto\(|\bconfig\.(\w+\.)?set_\w+\(")
-_IMPORTS = re.compile(r"(?m)^(import|from) tensorflow\b")
+_CONFIGURES = re.compile(r"\bConfigProto\(|\bconfig\.(\w+\.)?set_\w+\(|tf_session_args")
+_IMPORTS = re.compile(r"(?m)^(import|from) (tensorflow|ray)\b")
 _OTHER_FILE = re.compile(r"(?m)^ *(```|~~~|>>> |In \[|apiVersion:|FROM )|<<-? ?['\"]?[A-Z]{2}")
 _OnHost = Callable[[int], tuple[ConfigProto, tuple[Notice, ...]]]
 _Env = dict[str, tuple[str | None, int]]
@@ -76,8 +76,9 @@ def _identity(found: Found) -> object:
 
 
 def _parse(text: str) -> ast.Module | None:
-    """A snippet may be indented, and one from a notebook may have its commands."""
-    cleaned = re.sub(r"(?m)^[%!][a-z%].*", "", textwrap.dedent(text))
+    """A snippet may be indented, pasted, cut short with "...", or have a notebook's commands."""
+    cleaned = re.sub(r"(?m)^[%!][a-z%].*", "", textwrap.dedent(text.replace("\xa0", " ")))
+    cleaned = cleaned.replace(", ...)", ")")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the code's own escapes
         for source in dict.fromkeys((text, cleaned)):

@@ -30,6 +30,7 @@ _SWITCH = re.compile(
     r"|no-healthcheck|oom-kill-disable|sig-proxy|disable-content-trust|replace|use-api-socket)"
 )
 _QUOTED_COMMAND = re.compile(rf"({'|'.join((*_SERVING, *_TRITON))})[\s\\]+-|docker run ")
+_MAY_START_SERVER = re.compile(rf"(?i)serv|\.sh\b|^\$|{SETTING_FLAG.pattern}")
 _MAX_WRAPPERS = 8
 
 
@@ -95,7 +96,7 @@ def _servers(launch: Launch, depth: int) -> Iterator[tuple[bool, Launch]]:
                 return
         elif name in _SHELLS and re.fullmatch(r"-\w+", option):
             texts = [each for each in rest.words if not re.fullmatch(r"-\w*|pipefail", each.text)]
-            if texts:
+            if texts and _MAY_START_SERVER.search(texts[0].text):
                 script = Part(texts[0].marked, texts[0].line)
                 yield from _in_script(script, rest, texts[2:], depth)
             return

@@ -16,6 +16,7 @@ from gpustream.config.embedded.servers.launch import Launch, Word, assumed, unkn
 from gpustream.config.embedded.servers.shell import Script, Variables
 from gpustream.config.notices import Found, NoConfig
 
+_SERVING_ENTRY = "tf_serving_entrypoint.sh"  # of TF Serving's image, and often replaced
 _HEREDOC = re.compile(r"""<<-?["']?(\w+)["']?""")
 
 
@@ -50,10 +51,14 @@ def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
             stage.entrypoint, stage.line = _command(part), part.line
         elif verb == "CMD":
             stage.command, stage.line = _command(part), part.line
+        elif verb in ("ADD", "COPY") and _SERVING_ENTRY in part.text and "<<" not in part.text:
+            stage.files[f"/usr/bin/{_SERVING_ENTRY}"] = Part("#! of another file", part.line)
         elif verb in ("RUN", "COPY") and re.search(r">|<<", part.text):
             if verb == "COPY":  # COPY <<EOF PATH
                 part.text = re.sub(r"^.*?(<<\S+) +", r"cat \1 >", part.text, count=1)
             list(Script(Launch([], part.line, variables.values, stage.files)).launches(part))
+    if f"/usr/bin/{_SERVING_ENTRY}" in stage.files and not stage.entrypoint:
+        stage.entrypoint = [Word(f"/usr/bin/{_SERVING_ENTRY}", stage.line)]
     # An entry point in shell form takes no arguments from CMD.
     is_shell_form = stage.entrypoint[:1] == [Word("sh", 0)]
     words = stage.entrypoint + stage.command * (not is_shell_form)

@@ -72,7 +72,7 @@ class Script(Variables):
         self._exported = set(outer.env)
         # What each variable was before the open block set it.
         self._blocks: list[dict[str, Word | None]] = []
-        self._is_conditional = False
+        self._chain: dict[str, Word | None] | None = None  # the same, after && or ||
         if arguments is not None:
             self.values["@"] = Word(shlex.join(word.marked for word in arguments), outer.line)
             self.values.update((str(index), word) for index, word in enumerate(arguments, 1))
@@ -82,8 +82,11 @@ class Script(Variables):
             words = self._without_keywords(words)
             if launch := self._run(words):
                 yield launch
-            is_test = bool(words) and words[0].marked in ("[", "[[", "test", "command", "grep")
-            self._is_conditional = end == "||" or (end == "&&" and is_test)
+            if end == "||" or (end == "&&" and launch and launch.words[0].text != "cd"):
+                self._chain = self._chain or {}
+            elif end != "&&" and words and self._chain is not None:
+                self._forget(self._chain)
+                self._chain = None
             if end == ";;":
                 self._end_branch()
 
@@ -181,7 +184,9 @@ class Script(Variables):
 
     def _end_branch(self) -> None:
         """After a branch, what it set may or may not have been set."""
-        changed = self._blocks[-1] if self._blocks else {}
+        self._forget(self._blocks[-1] if self._blocks else {})
+
+    def _forget(self, changed: Mapping[str, Word | None]) -> None:
         for name, old in changed.items():
             new = self.values.get(name, Word("", 0))
             if old is None or old.marked != new.marked:
@@ -190,9 +195,9 @@ class Script(Variables):
 
     def _assign(self, name: str, word: Word) -> None:
         old = self.values.get(name)
-        for block in self._blocks:
+        for block in self._blocks if self._chain is None else [*self._blocks, self._chain]:
             block.setdefault(name, old)
-        if self._is_conditional or len(word.marked) > _MAX_VALUE_CHARACTERS:
+        if len(word.marked) > _MAX_VALUE_CHARACTERS:
             word = Word(unknown(name, word.marked, old.marked if old else ""), word.line)
         self.values[name] = word
 
@@ -204,6 +209,8 @@ class Script(Variables):
                 if command == "unset" and is_known(self.values[name].marked) and not self._blocks:
                     self._exported.discard(name)
             return None
+        if command in ("source", ".") and not any("activate" in word.text for word in words):
+            self._forget(dict.fromkeys(name for name in self.values if name.isidentifier()))
         declares = command in ("export", "local", "readonly", "declare")
         if command == "export":
             self._exported.update(word.marked.partition("=")[0] for word in words[1:])
