@@ -244,7 +244,7 @@ def _load_another_library() -> str:
     # The copy is in memory because the temporary folder may forbid execution. The link gives it a
     # name of its own, under which the loader still finds it once both are gone.
     with (
-        os.fdopen(os.memfd_create(_LIBRARY_NAME), "wb") as copy,
+        os.fdopen(_create_file_in_memory(), "wb") as copy,
         tempfile.TemporaryDirectory() as folder,
     ):
         copy.write(path.read_bytes())
@@ -253,6 +253,15 @@ def _load_another_library() -> str:
         link.symlink_to(f"/proc/self/fd/{copy.fileno()}")
         ctypes.CDLL(str(link))
     return str(link)
+
+
+def _create_file_in_memory() -> int:
+    """As os.memfd_create, which a Python that was built for an old C library lacks."""
+    close_on_exec = 1
+    create = ctypes.CDLL(None, use_errno=True).memfd_create
+    if (descriptor := int(create(_LIBRARY_NAME.encode(), close_on_exec))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _describe(gpu: GpuDescription) -> _Gpu:
