@@ -73,7 +73,7 @@ def test_descriptions_that_the_first_release_saved_open_whole():
         (HEADING + "Tesla T4, 16384 MiB, 7.5", [(40, 15_936, 15_836)], ""),  # ECC off
         ('name;memory.total [MiB];compute_cap\n"Tesla T4";15.360;7,5\n;;', [IDLE_T4], ""),
         ("index, name, memory.used [MiB]\n0, T4, 9\n0, T4, 1000", [(40, 14_912, 13_812)], ""),
-        ("index, name\n1, Tesla T4", [IDLE_T4], "only GPU 1"),
+        ("index, name\n1.0, Tesla T4", [IDLE_T4], "only GPU 1"),
         ("Tesla T4, 15360 MiB\nTesla T4, 15360 MiB", [IDLE_T4] * 2, ""),
         ("0, Tesla T4, 9000", [IDLE_T4], "without a heading"),
         ("Tesla T4\nNVIDIA L4", [IDLE_T4, (58, 22_491, 22_301)], "PCI_BUS_ID"),
@@ -125,6 +125,7 @@ TABLE = (DATA / "table.txt").read_text()
         ("GPU 0: Tesla T4 (UUID: GPU-1)\nGPU 1: Tesla T4 (UU", "line 2"),
         ("GPU 0: Tesla T4 (UUID: GPU-1)\nGPU 0: Tesla T4 (UUID: GPU-2)", "one host to a file"),
         (HEADING, "no GPU under it"),
+        ("memory.total [MiB]\n15360 MiB", "no name column"),
         (HEADING + "Tesla T4, 15 GiB, 7.5", "line 2: '15 GiB' is not a number of MiB"),
         (HEADING + "Tesla T4, 15360", "2 values under 3 headings"),
         ("name, memory.total\nNVIDIA A40, 46068", "lacks its compute capability"),

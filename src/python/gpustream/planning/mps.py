@@ -62,6 +62,8 @@ def _read(text: str, gpus: Sequence[GpuDescription], findings: Findings) -> dict
 def _compare(plan: Plan, under_mps: Plan, limits: Mapping[int, int], findings: Findings) -> None:
     for ordinal, limit in limits.items():
         devices = [device for device in under_mps.devices if device.gpu == ordinal]
+        if not devices:
+            continue
         asked = sum(device.memory_limit_bytes or 0 for device in devices)
         held = sum(device.memory_limit_bytes or 0 for device in devices if not device.grow)
         planned = sum(each.memory_limit_bytes or 0 for each in plan.devices if each.gpu == ordinal)

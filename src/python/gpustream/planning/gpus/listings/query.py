@@ -30,6 +30,8 @@ def read_csv(text: str) -> list[Listed]:
     lines = [each for each in enumerate(text.split("\n"), 1) if not _is_comment(each[1])]
     start = next((i for i, (_, line) in enumerate(lines) if _is_heading(line)), None)
     if start is None:
+        if any(re.search(r"memory\.\w+ \[MiB\]", line) for _, line in lines[:9]):
+            raise InputError(f"has no name column; save {QUERY}")
         return []
     heading = lines[start][1]
     delimiter = max(",;\t", key=heading.count)
@@ -83,7 +85,7 @@ def _from_row(columns: list[str], cells: list[str]) -> tuple[int | str | None, L
         in_mig_mode=row.get("mig.mode.current") == "Enabled",
     )
     if (index := row.get("index")) is not None:
-        return whole_number("index", index, 0, 999), gpu
+        return whole_number("index", index.removesuffix(".0"), 0, 999), gpu
     return gpu.uuid or row.get("pci.bus_id"), gpu
 
 
