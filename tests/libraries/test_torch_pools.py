@@ -219,3 +219,17 @@ def test_a_users_pool_is_charged_to_the_device_and_goes_back(torch, gpu, charged
     assert charged() == [100, 0]
     del kept
     assert charged() == [0, 0]
+
+
+@pytest.mark.route("install")
+@pytest.mark.parametrize("use_on_oom", [True, False])
+def test_a_pool_with_use_on_oom_is_the_last_resort_at_the_cap(torch, gpu, charged, use_on_oom):
+    pool = torch.cuda.MemPool(use_on_oom=use_on_oom)
+    with gpu["serve"].use("torch"):
+        with torch.cuda.use_mem_pool(pool):
+            take(torch, 400)
+        with contextlib.nullcontext() if use_on_oom else pytest.raises(torch.OutOfMemoryError):
+            take(torch, 300)
+        with pytest.raises(torch.OutOfMemoryError, match=r"cannot allocate 450\.00 MiB"):
+            take(torch, 450)
+    assert (charged(), pool.use_count()) == ([400, 0], 1)

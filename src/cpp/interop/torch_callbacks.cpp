@@ -8,7 +8,11 @@ using namespace gpustream;
 
 void* gpustream_torch_allocate(std::size_t nbytes, int gpu, CUstream stream) {
   if (nbytes == 0) return nullptr;
-  return AllocateTensor(Routes::Get().OfAnyone(TorchDriver(), gpu, stream), nbytes);
+  try {
+    return AllocateTensor(Routes::Get().OfAnyone(TorchDriver(), gpu, stream), nbytes);
+  } catch (const OutOfMemoryError& error) {
+    RefuseTorch(error);
+  }
 }
 
 void* gpustream_torch_allocate_segment(std::size_t nbytes, int gpu, CUstream stream) {

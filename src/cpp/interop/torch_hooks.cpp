@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <optional>
+#include <thread>
 
 #include "interop/torch_pools.hpp"
 
@@ -45,30 +46,15 @@ Route FindPayer(Gpu gpu, CUstream stream) {
   return is_installed ? std::move(route) : Route{};
 }
 
-void CheckFraction(Gpu gpu, std::size_t nbytes) {
-  try {
-    TorchUsage::Get().CheckLimit(TorchDriver(), gpu, nbytes);
-  } catch (const OutOfMemoryError& error) {
-    torch::ThrowOutOfMemory(error.what());
-  }
-}
+using FromTorch = DataPtr (*)(std::size_t nbytes, Gpu gpu, CUstream stream);
 
-template <typename FromTorch>
-DataPtr AllocateAny(std::size_t nbytes, Gpu gpu, CUstream stream, FromTorch&& from_torch) {
-  RefuseInForkedChild();
+// `pool` is where PyTorch will put it, if anywhere.
+DataPtr AllocateFromTorch(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUstream stream,
+                          const std::optional<TorchPools::Destination>& pool) {
   TorchPools& pools = TorchPools::Get();
-  std::optional<TorchPools::Destination> pool;
-  if (pools.any_open()) pools.FindDestination(gpu, stream, pool);
-  if (!pool && nbytes > 0) {
-    if (const Route route = FindPayer(gpu, stream)) {
-      void* pointer = AllocateTensor(route, nbytes);
-      return {pointer, {pointer, DeleteAny}, {torch::Device::kCuda, gpu}};
-    }
-    CheckFraction(gpu, nbytes);
-  }
   std::optional<RelaxedCapture> relaxed;
   if (pools.any_open()) relaxed.emplace();
-  DataPtr memory = from_torch();
+  DataPtr memory = from_torch(nbytes, gpu, stream);
   const auto home = pool ? pools.HomeOf(memory.data) : TorchPools::Home::kElsewhere;
   // torch.compile's graphs insist that their tensors have raw_deleter(), which without install()
   // is still PyTorch's.
@@ -77,19 +63,67 @@ DataPtr AllocateAny(std::size_t nbytes, Gpu gpu, CUstream stream, FromTorch&& fr
   return memory;
 }
 
-DataPtr HookAllocate(void* self, std::size_t nbytes) {
-  const Gpu gpu = torch::CurrentGpu();
-  return AllocateAny(nbytes, gpu, torch::CurrentStream(gpu),
-                     [&] { return Native().allocate(self, nbytes); });
+// A block that lies idle in one of the tenant's pools with use_on_oom.
+std::optional<DataPtr> AllocateAsLastResort(FromTorch from_torch, std::size_t nbytes, Gpu gpu,
+                                            CUstream stream,
+                                            const std::shared_ptr<Tenant>& tenant) {
+  TorchPools& pools = TorchPools::Get();
+  std::optional<DataPtr> memory;
+  for (const TorchPools::Key& key : pools.LastResortsOf(*tenant)) {
+    try {
+      pools.Begin(key, [id = std::this_thread::get_id()](CUstream) {
+        return std::this_thread::get_id() == id;
+      });
+    } catch (const std::exception&) {
+      continue;  // another thread is inside it
+    }
+    try {
+      const std::optional<TorchPools::Destination> pool(std::in_place, key, tenant);
+      memory = AllocateFromTorch(from_torch, nbytes, gpu, stream, pool);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first refusal stands
+    }
+    pools.End(key);
+    pools.Release(key);
+    if (memory) break;
+  }
+  return memory;
 }
 
-void* HookRawAllocWithStream(void* self, std::size_t nbytes, CUstream stream) {
+DataPtr AllocateAny(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUstream stream) {
+  RefuseInForkedChild();
+  std::optional<TorchPools::Destination> pool;
+  if (TorchPools::Get().any_open()) TorchPools::Get().FindDestination(gpu, stream, pool);
+  if (pool || nbytes == 0) return AllocateFromTorch(from_torch, nbytes, gpu, stream, pool);
+  const Route route = FindPayer(gpu, stream);
+  try {
+    if (route) {
+      void* pointer = AllocateTensor(route, nbytes);
+      return {pointer, {pointer, DeleteAny}, {torch::Device::kCuda, gpu}};
+    }
+    TorchUsage::Get().CheckLimit(TorchDriver(), gpu, nbytes);
+  } catch (const OutOfMemoryError& error) {
+    auto memory =
+        route ? AllocateAsLastResort(from_torch, nbytes, gpu, stream, route.tenant) : std::nullopt;
+    if (!memory) RefuseTorch(error);
+    return std::move(*memory);
+  }
+  return AllocateFromTorch(from_torch, nbytes, gpu, stream, pool);
+}
+
+DataPtr HookAllocate(void* /*self*/, std::size_t nbytes) {
+  const auto from_torch = [](std::size_t size, Gpu, CUstream) {
+    return Native().allocate(Native().self, size);
+  };
   const Gpu gpu = torch::CurrentGpu();
-  const auto from_torch = [&] {
-    void* pointer = Native().raw_alloc_with_stream(self, nbytes, stream);
+  return AllocateAny(from_torch, nbytes, gpu, torch::CurrentStream(gpu));
+}
+
+void* HookRawAllocWithStream(void* /*self*/, std::size_t nbytes, CUstream stream) {
+  const auto from_torch = [](std::size_t size, Gpu gpu, CUstream on) {
+    void* pointer = Native().raw_alloc_with_stream(Native().self, size, on);
     return DataPtr{pointer, {pointer, DeleteRaw}, {torch::Device::kCuda, gpu}};
   };
-  return AllocateAny(nbytes, gpu, stream, from_torch).owner.release();
+  return AllocateAny(from_torch, nbytes, torch::CurrentGpu(), stream).owner.release();
 }
 
 void* HookRawAlloc(void* self, std::size_t nbytes) {
@@ -143,6 +177,10 @@ void HookTorch(bool installed) {
       .hold_pool =
           [](void*, Gpu gpu, PoolId id, std::shared_ptr<void> source) {
             TorchPools::Get().Hold({gpu, id}, std::move(source));
+          },
+      .set_last_resort =
+          [](void*, Gpu gpu, PoolId id, bool is_one) {
+            if (!InForkedChild()) TorchPools::Get().SetLastResort({gpu, id}, is_one);
           },
       .begin_pool =
           [](void*, Gpu gpu, PoolId id, torch::StreamFilter filter) {

@@ -67,16 +67,12 @@ void RefuseTorch(const OutOfMemoryError& error) {
 }
 
 void* AllocateTensor(const Route& route, std::size_t nbytes) {
-  try {
-    auto [address, loan] = LendToTorch(route, nbytes, Purpose::kTensor);
-    void* pointer = std::bit_cast<void*>(address);
-    Profile(pointer, loan, 1);
-    Loans::Get().Add(address, std::move(loan));
-    NoteAllocation(*route.tenant->allocator, address);
-    return pointer;
-  } catch (const OutOfMemoryError& error) {
-    RefuseTorch(error);
-  }
+  auto [address, loan] = LendToTorch(route, nbytes, Purpose::kTensor);
+  void* pointer = std::bit_cast<void*>(address);
+  Profile(pointer, loan, 1);
+  Loans::Get().Add(address, std::move(loan));
+  NoteAllocation(*route.tenant->allocator, address);
+  return pointer;
 }
 
 bool FreeTensor(void* pointer) noexcept {

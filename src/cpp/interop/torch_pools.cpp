@@ -47,6 +47,26 @@ void TorchPools::Hold(Key key, std::shared_ptr<void> segment_source) {
   pools_[key].held = true;
 }
 
+void TorchPools::SetLastResort(Key key, bool is_one) {
+  const torch::Native& native = *torch::FindNative();
+  native.set_last_resort(native.self, key.first, key.second, is_one);
+  const std::lock_guard lock(mutex_);
+  if (const auto pool = pools_.find(key); pool != pools_.end())
+    pool->second.is_last_resort = is_one;
+}
+
+std::vector<TorchPools::Key> TorchPools::LastResortsOf(const Tenant& tenant) {
+  std::vector<Key> keys;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [start, segment] : segments_) {
+    if (segment.loan.allocator == tenant.allocator && pools_[segment.pool].is_last_resort &&
+        std::ranges::count(keys, segment.pool) == 0) {
+      keys.push_back(segment.pool);
+    }
+  }
+  return keys;
+}
+
 void TorchPools::Begin(Key key, torch::StreamFilter filter) {
   const torch::Native& native = *torch::FindNative();
   const std::shared_ptr<Tenant> tenant = Routes::BlockOn(TorchDriver(), key.first).tenant;
@@ -132,6 +152,7 @@ void TorchPools::Abandon(Key key) {
 
 void TorchPools::EmptyCache(torch::PoolId id) {
   const torch::Native& native = *torch::FindNative();
+  if (InForkedChild()) return;
   if (TorchDriverIfLoaded() == nullptr) return native.empty_cache(native.self, id);
   const RelaxedCapture relaxed;
   if (id == torch::PoolId{}) return native.empty_cache(native.self, id);

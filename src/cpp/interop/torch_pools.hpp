@@ -46,6 +46,7 @@ class TorchPools {
 
   // In place of PyTorch's methods of these names.
   void Hold(Key key, std::shared_ptr<void> segment_source);
+  void SetLastResort(Key key, bool is_one);
   void Begin(Key key, torch::StreamFilter filter);
   void End(Key key);
   void Release(Key key);
@@ -54,6 +55,8 @@ class TorchPools {
   bool any_open() const noexcept { return any_open_; }
   // Sets `found` if PyTorch would serve the stream from a pool, in this thread.
   void FindDestination(torch::Gpu gpu, CUstream stream, std::optional<Destination>& found);
+  // The tenant's pools that their users have offered for when all else fails (use_on_oom).
+  std::vector<Key> LastResortsOf(const Tenant& tenant);
   // Which kind of segment of ours, if any, has this address. A device's pool is use()'s own.
   Home HomeOf(void* pointer);
 
@@ -80,6 +83,7 @@ class TorchPools {
   struct Pool {
     bool held = true;
     bool abandoned = false;
+    bool is_last_resort = false;
     std::size_t segments = 0;
     std::weak_ptr<Tenant> tenant;
     std::set<CUstream> streams;   // that it was used or captured on

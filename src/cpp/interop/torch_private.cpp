@@ -145,7 +145,7 @@ bool HasOurDataPtr() {
   return matches;
 }
 
-// The pluggable allocator leaves two pool methods to the base class, which exports neither and
+// The pluggable allocator leaves three pool methods to the base class, which exports neither and
 // refuses each by name.
 bool RefusesPoolMethodsAt(Pieces& pieces, std::span<void* const> table, std::size_t slot) {
   const std::shared_ptr<void> pluggable = pieces.make_segment_source({}, {});
@@ -159,8 +159,10 @@ bool RefusesPoolMethodsAt(Pieces& pieces, std::span<void* const> table, std::siz
   };
   const auto count = reinterpret_cast<decltype(Methods::count_pool_holds)>(table[slot]);
   const auto hold = reinterpret_cast<decltype(Methods::hold_pool)>(table[slot + 1]);
+  const auto resort = reinterpret_cast<decltype(Methods::set_last_resort)>(table[slot + 2]);
   return refuses("getPoolUseCount", [&] { count(pluggable.get(), 0, {}); }) &&
-         refuses("createOrIncrefPool", [&] { hold(pluggable.get(), 0, {}, nullptr); });
+         refuses("createOrIncrefPool", [&] { hold(pluggable.get(), 0, {}, nullptr); }) &&
+         refuses("setUseOnOOM", [&] { resort(pluggable.get(), 0, {}, false); });
 }
 
 bool FindHelpers(Pieces& pieces) {
@@ -200,6 +202,7 @@ bool FindMethods(Pieces& pieces) {
          FindSlot(table, "14shareIpcHandleEPv") == release + kReleaseToShare &&
          RefusesPoolMethodsAt(pieces, table, release + 1) &&
          take(native.count_pool_holds, release + 1) && take(native.hold_pool, release + 2) &&
+         take(native.set_last_resort, release + 3) &&
          take(native.raw_deleter, FindSlot(table, "11raw_deleterEv", "_ZNK")) &&
          find(native.allocate, "8allocateEm") && find(native.raw_alloc, "9raw_allocEm") &&
          find(native.raw_alloc_with_stream, "21raw_alloc_with_streamEmP11CUstream_st") &&
@@ -265,8 +268,8 @@ void Replace(const Methods& hooks) {
   };
   put(&Methods::allocate, &Methods::raw_alloc, &Methods::raw_alloc_with_stream,
       &Methods::raw_delete, &Methods::raw_deleter, &Methods::record_stream, &Methods::empty_cache,
-      &Methods::hold_pool, &Methods::begin_pool, &Methods::end_pool, &Methods::release_pool,
-      &Methods::restore_pool, &Methods::cache_info, &Methods::copy_async);
+      &Methods::hold_pool, &Methods::set_last_resort, &Methods::begin_pool, &Methods::end_pool,
+      &Methods::release_pool, &Methods::restore_pool, &Methods::cache_info, &Methods::copy_async);
   std::atomic_ref(*static_cast<void***>(pieces.native.self)).store(table.data() + kTableHead);
 }
 

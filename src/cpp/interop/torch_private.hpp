@@ -55,6 +55,7 @@ struct Methods {
   void (*empty_cache)(void*, PoolId) = nullptr;
   void (*hold_pool)(void*, Gpu, PoolId, std::shared_ptr<void> segment_source) = nullptr;
   int (*count_pool_holds)(void*, Gpu, PoolId) = nullptr;
+  void (*set_last_resort)(void*, Gpu, PoolId, bool) = nullptr;
   void (*begin_pool)(void*, Gpu, PoolId, StreamFilter) = nullptr;
   void (*end_pool)(void*, Gpu, PoolId) = nullptr;
   void (*release_pool)(void*, Gpu, PoolId) = nullptr;

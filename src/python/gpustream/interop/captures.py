@@ -6,12 +6,14 @@ reused only by that capture, on the same stream, and is held for as long as the 
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from gpustream.errors import ClosedError
 from gpustream.interop.blocks import block_on
 
 if TYPE_CHECKING:
@@ -47,7 +49,9 @@ class Arena:
 
     def is_capturing(self) -> bool:
         lender = self._lender()
-        return lender is not None and lender.is_capturing(self._stream)
+        with contextlib.suppress(ClosedError):
+            return lender is not None and lender.is_capturing(self._stream)
+        return False
 
     def note_launch(self, stream: _AnyStream) -> None:
         """The memory goes back only after what `stream` has queued by then."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from gpustream.errors import OutOfMemoryError
@@ -35,19 +36,26 @@ class _Defaults:
         self._hook: Any = None
 
     def add(self, cupy: Any, device: VirtualDevice) -> None:
+        def put_hook() -> None:
+            self._outer = cupy.cuda.get_allocator()
+            self._hook = functools.partial(self._allocate, cupy, self._outer)
+            cupy.cuda.set_allocator(self._hook)
+
         with self._lock:
             if not self._devices:
-                self._outer = _outside_blocks(cupy.cuda.get_allocator)
-                self._hook = functools.partial(self._allocate, cupy, self._outer)
-                _outside_blocks(cupy.cuda.set_allocator, self._hook)
+                _outside_blocks(cupy, put_hook)
             self._devices = [*self._devices, device]  # other threads read it without the lock
 
     def remove(self, cupy: Any, device: VirtualDevice) -> None:
+        def remove_hook() -> None:
+            if cupy.cuda.get_allocator() is self._hook:  # else the program has set its own since
+                cupy.cuda.set_allocator(self._outer)
+
         with self._lock:
             index = self._devices.index(device)
             self._devices = self._devices[:index] + self._devices[index + 1 :]
-            if not self._devices and _outside_blocks(cupy.cuda.get_allocator) is self._hook:
-                _outside_blocks(cupy.cuda.set_allocator, self._outer)
+            if not self._devices:
+                _outside_blocks(cupy, remove_hook)
 
     def payer_of(self, gpu: int, stream: _AnyStream) -> VirtualDevice | None:
         for device in self._devices:
@@ -201,10 +209,12 @@ def _note_escape(cupy: Any, block: Block, pool: Any, used_bytes: int, total_byte
             block.resources.lender.note_escape(grown_bytes)
 
 
-def _outside_blocks(function: Callable[..., Any], *args: Any) -> Any:
-    """Inside `using_allocator` CuPy hides the process's allocator, so a new thread has to ask."""
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function(*args)))
-    thread.start()
-    thread.join()
-    return results[0]
+def _outside_blocks(cupy: Any, change: Callable[[], None]) -> None:
+    """Inside `using_allocator` CuPy hides the process's allocator, so a new thread has to do it."""
+    try:
+        cupy.cuda.set_allocator(cupy.cuda.get_allocator())
+    except ValueError:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(change).result()
+    else:
+        change()

@@ -99,7 +99,7 @@ def hook(torch: Any, installed: bool = False) -> bool:
 @functools.cache
 def follow_configured_fraction(torch: Any, gpu: int) -> None:
     """PYTORCH_CUDA_ALLOC_CONF can set a fraction too, which is known once CUDA has started."""
-    if _hooked and (fraction := torch.cuda.get_per_process_memory_fraction(gpu)) < 1:
+    if _installed and _hooked and (fraction := torch.cuda.get_per_process_memory_fraction(gpu)) < 1:
         _limit(torch, fraction, gpu)
 
 

@@ -8,6 +8,7 @@ adds `reserved - allocated` to the free figure. So the idle part of a cap is not
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,12 @@ _SMALL_BYTES = 1 << 20
 
 
 def stats(original: _Function, gpu: int) -> dict[str, Any]:
-    figures: dict[str, Any] = original(gpu)
     if (usage := core.torch_block_usage(gpu)) is not None:
-        figures = _zeroed(figures) | {"max_split_size": figures.get("max_split_size", -1)}
+        figures = _zeroed(_blank(original, gpu)) | {"max_split_size": -1}
         _set(figures, usage["bytes"], "reserved_bytes")
         _set(figures, usage["blocks"], "segment")
     else:
-        usage = core.torch_process_usage(gpu)
+        figures, usage = original(gpu), core.torch_process_usage(gpu)
         _set(figures, _reserved(figures["reserved_bytes"]["all"], usage), "reserved_bytes")
     _set(figures, usage["bytes"], "allocated_bytes", "active_bytes", "requested_bytes")
     _set(figures, usage["blocks"], "allocation", "active")
@@ -73,6 +73,12 @@ def uncapped(own_stats: dict[str, Any], gpu: int) -> dict[str, int]:
         "peak_reserved_bytes": max(own["peak"] - segments["peak"], reserved_bytes, in_use["peak"]),
         "allocations": usage["uncapped_blocks"]["allocated"],
     }
+
+
+@functools.cache  # PyTorch takes its allocator's lock, under which another device may be waiting
+def _blank(original: _Function, gpu: int) -> dict[str, Any]:
+    """This release's keys."""
+    return _zeroed(original(gpu))
 
 
 def _reserved(own: _Tally, usage: dict[str, Any]) -> _Tally:
