@@ -3,8 +3,8 @@
     build/libraries/torch-newest/bin/python tests/standin/run.py benchmarks/torch_cost.py
 
 It runs on a GPU where there is one, and otherwise on the stand-in. install() is for good, so the
-peer is a second process, and the two take short rounds in turn. Each time is the best round's CPU
-time. The exit code is 1 if a target is missed.
+peer is a second process, and the two take short rounds in turn. The times are CPU times, of the
+pair of rounds whose ratio is the median. The exit code is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import torch
 
 import gpustream
 
-ROUNDS, CALLS, MIB = 150, 1000, 1 << 20
+ROUNDS, CALLS, MIB = 101, 1000, 1 << 20
 EMPTY = "torch.empty(1024, device=cuda)"
 # What is timed: the statement, the block around it, and the most that it may cost over the peer's.
 CASES = {
@@ -87,8 +87,8 @@ def main() -> int:
     met = []
     for case, (_, _, most) in CASES.items():
         rounds = [[ask(worker, case) for worker in workers] for _ in range(ROUNDS)]
-        ours, peer = (min(times) * 1e6 for times in zip(*rounds, strict=True))
-        met.append(report(case, ours, peer, "us", most))
+        ours, peer = sorted(rounds, key=lambda pair: pair[0] / pair[1])[ROUNDS // 2]
+        met.append(report(case, ours * 1e6, peer * 1e6, "us", most))
     taken = []
     for worker, process in zip(workers, processes, strict=True):
         taken.append(ask(worker, "memory") / MIB)

@@ -55,6 +55,13 @@ std::size_t Loans::SumBytes(const Allocator& allocator, std::uint64_t begin, std
 }
 
 void RefuseCapture(const GpuStream& stream) {
+  // Our own stream can be asked in any capture mode, and usually has its context current already.
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  if (!stream.is_borrowed() &&
+      stream.driver().StreamIsCapturing.Try(stream.handle(), &status) == CUDA_SUCCESS &&
+      status == CU_STREAM_CAPTURE_STATUS_NONE) {
+    return;
+  }
   if (!stream.IsCapturing()) return;
   throw ConfigError(
       "gpustream cannot allocate on a stream that is capturing a CUDA graph whose end it will not "

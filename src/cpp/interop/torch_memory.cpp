@@ -12,6 +12,7 @@ namespace {
 std::atomic<const Driver*> torch_driver{nullptr};
 
 void Profile(void* pointer, const Loan& loan, std::int64_t sign) {
+  if (!torch::IsProfilingMemory()) return;
   torch::ReportToProfiler(pointer, sign * static_cast<std::int64_t>(loan.charge.nbytes),
                           loan.allocator->Stats().in_use_bytes,
                           static_cast<torch::Gpu>(loan.gpu->ordinal()));

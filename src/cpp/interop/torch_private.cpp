@@ -58,6 +58,7 @@ struct Pieces {
   int (*free)(void*) = nullptr;
   decltype(&RuntimeCopyToPeer) copy_to_peer = nullptr;
   void (*report_to_profiler)(void*, std::int64_t, std::size_t, std::size_t, Device) = nullptr;
+  bool (*is_profiling)() = nullptr;
   void (*drop_workspaces)(CUstream) = nullptr;
   std::array<Workspaces& (*)(), 2> workspaces{};
 
@@ -245,7 +246,8 @@ std::vector<std::string> Inspect(const std::string& release, const std::string& 
   expect("cache_info", pieces.native.cache_info != nullptr);
   expect("copy_async", pieces.native.copy_async != nullptr);
   expect("profiler", FindFunction(pieces.report_to_profiler,
-                                  "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"));
+                                  "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE") &&
+                         FindFunction(pieces.is_profiling, "_ZN3c1022memoryProfilingEnabledEv"));
   expect("workspaces", FindWorkspaces(pieces, release == "2.11"));
   return missing;
 }
@@ -297,10 +299,12 @@ int RuntimeCopyToPeer(void* target, int target_gpu, const void* source, int sour
   return GetPieces().copy_to_peer(target, target_gpu, source, source_gpu, nbytes, stream);
 }
 
+bool IsProfilingMemory() {
+  return GetPieces().is_profiling != nullptr && GetPieces().is_profiling();
+}
+
 void ReportToProfiler(void* pointer, std::int64_t nbytes, std::size_t in_use_bytes, Gpu gpu) {
-  if (const auto report = GetPieces().report_to_profiler) {
-    report(pointer, nbytes, in_use_bytes, in_use_bytes, {Device::kCuda, gpu});
-  }
+  GetPieces().report_to_profiler(pointer, nbytes, in_use_bytes, in_use_bytes, {Device::kCuda, gpu});
 }
 
 void DropBlasWorkspaces(CUstream stream) {

@@ -95,8 +95,11 @@ void RuntimeFree(void* pointer) noexcept;
 int RuntimeCopyToPeer(void* target, int target_gpu, const void* source, int source_gpu,
                       std::size_t nbytes, CUstream stream);
 
-// These do nothing if their piece is missing. A free has a negative size.
+// False if the piece is missing.
+bool IsProfilingMemory();
+// A free has a negative size.
 void ReportToProfiler(void* pointer, std::int64_t nbytes, std::size_t in_use_bytes, Gpu gpu);
+// Does nothing if the piece is missing.
 void DropBlasWorkspaces(CUstream stream);
 
 // Throws PyTorch's c10::OutOfMemoryError, which Python sees as torch.OutOfMemoryError and which
