@@ -99,7 +99,10 @@ def test_a_runtime_counts_against_the_cap(tenants, cli, monkeypatch):
         process("runtime.set_memory_limits({0: '50MiB'})")
     assert "it holds 48 MiB" in cli("limit", "app", "40MiB").stderr
     assert cli("limit", "app", "128MiB").code == 0
-    process("runtime.set_memory_limits({0: '100MiB'}); runtime.close(); start('128MiB').close()")
+    process("runtime.set_memory_limits({0: '100MiB'}); kept = runtime[0].allocate(1)")
+    with pytest.raises(Failed, match="a Runtime holds 2 MiB"):
+        process("runtime.close(); start('128MiB')")
+    process("del kept; start('128MiB').close()")
     assert (listed(), listed("priority")) == ({"app": 128 * MIB}, {"app": "low"})
 
 
@@ -115,6 +118,11 @@ def test_the_programs_own_sitecustomize_runs_and_its_path_is_as_it_was(tmp_path)
 @pytest.mark.parametrize("flags", [(), ("-I",), ("-uE",)])
 def test_another_installation_that_has_gpustream_is_armed(other_python, flags, no_path):
     assert run("--", other_python, *flags, "-c", ARMED).stdout == "True\n"
+
+
+@pytest.mark.skipif("site-packages" not in gpustream.__file__, reason="needs an installed wheel")
+def test_the_start_up_file_is_installed_with_the_package():
+    assert run("--", sys.executable, "-I", "-c", ARMED).stdout == "True\n"
 
 
 def test_a_process_that_did_not_ask_imports_nothing(other_python, no_path):

@@ -233,6 +233,34 @@ def test_a_runtime_with_install_is_part_of_the_budget():
 
 
 @in_own_process
+def test_a_reused_ray_worker_claims_between_tasks_only_what_is_worth_counting():
+    from gpustream.host import ray_worker
+
+    torch, worker = under_run(), ray_worker._Worker()
+
+    def begin_task(share):
+        ray_worker._terms_of_task = lambda: Terms("task", share=share)
+        worker.begin_task()
+        return torch.cuda.mem_get_info()[1] // MIB
+
+    quarter_mib = begin_task(0.25)
+    scrap = tensor(2)
+    with pytest.raises(torch.OutOfMemoryError):
+        tensor(quarter_mib)
+    tensor(1000)
+    worker.end_task()
+    assert (listed(), torch.cuda.memory_reserved()) == ({}, 20 * MIB)
+
+    assert begin_task(0.5) > 2 * quarter_mib
+    model = tensor(quarter_mib // 2 * 2 + 2)
+    worker.end_task()
+    assert listed() == {"idle ray worker": model.nbytes + 20 * MIB}
+    with pytest.raises(gpustream.ConfigError, match="it holds"):
+        begin_task(0.25)
+    del scrap
+
+
+@in_own_process
 def test_a_setting_that_would_lift_the_cap_is_refused():
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     under_run()

@@ -2,7 +2,6 @@
 
 import json
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -17,12 +16,15 @@ pytestmark = [
 
 H100_MIB, T4_MIB = 81079, 14912
 QUARTER_MIB = H100_MIB // 4 - 520
-TOO_BIG_FOR_A_T4 = str(Path(__file__).parents[2] / "examples/too-big-for-a-t4.pbtxt")
+TOO_BIG_FOR_A_T4 = """gpu_options {
+  visible_device_list: "0" experimental { virtual_devices { memory_limit_mb: 20000 } }
+}"""
 
 
-def validate(driver, **variables):
-    words = ["validate", TOO_BIG_FOR_A_T4, "--json", "--ray"]
-    code, stdout, stderr = driver(f"command(*{words}, cluster.address, **{variables})")
+def validate(driver, folder):
+    (folder / "config.pbtxt").write_text(TOO_BIG_FOR_A_T4)
+    words = ["validate", str(folder / "config.pbtxt"), "--json", "--ray"]
+    code, stdout, stderr = driver(f"command(*{words}, cluster.address)")
     assert stdout, stderr
     results = {result["host"]: result for result in json.loads(stdout)["results"]}
     big, small = (results[f"127.0.0.1/{driver(f'{n}.node_id')[:8]}"] for n in ("big", "small"))
@@ -58,9 +60,10 @@ class TestFourQuarters:
         assert [node["error"] for node in report["nodes"]] == [None, None]
         assert {t["node"] for t in report["tenants"]} == {f"127.0.0.1/{driver('big.node_id')[:8]}"}
 
-    def test_validate_sees_each_nodes_cards_and_variables_and_disturbs_nobody(self, driver, pids):
-        code, big, small = validate(driver)
-        assert (code, big["ok"], small["ok"]) == (1, True, False)
+    def test_validate_sees_each_node_and_disturbs_nobody(self, driver, folder, pids):
+        code, big, small = validate(driver, folder)
+        assert (code, big["findings"]) == (0, [])
+        assert small["findings"][0]["code"] == "limits-oversubscribed"
         assert [gpu["name"] for gpu in small["gpus"]] == ["Tesla T4"] * 2
         assert (big["devices"][0]["grow"], small["devices"][0]["grow"]) == (False, True)
         assert driver("ray.get([a.evaluate.remote('os.getpid()') for a in actors])") == pids
@@ -93,7 +96,7 @@ def test_a_reused_worker_whose_gpu_changed_says_so(driver):
         assert group.wait(200)
     """)
     try:
-        with pytest.raises(Failed, match=r"GPUs '1'.*with '0'.*max_calls=1"):
+        with pytest.raises(Failed, match=r"ConflictError: .* GPUs '1'.*with '0'.*max_calls=1"):
             driver('ray.get(task.options(**on("small", num_gpus=0.5)).remote())')
     finally:
         driver("ray.util.remove_placement_group(group)")
@@ -139,7 +142,7 @@ def test_a_node_that_lacks_gpustream_is_an_error(driver, folder):
                 options["runtime_env"]["env_vars"]["A_NEW_WORKER"] = "1"
                 ray.get(Holder.options(**options).remote().evaluate.remote("1"))
             """)
-        code, big, small = validate(driver)
+        code, big, small = validate(driver, folder)
     finally:
         (folder / "small/modules/gpustream.py").unlink()
     assert (code, big["ok"]) == (3, True)

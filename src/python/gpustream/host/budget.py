@@ -153,7 +153,7 @@ class Budget:
         for _ in range(len(self._overdue)):
             self.try_shrink(*self._overdue.pop())
         for gpu in self.remainder.gpus if self.remainder else ():
-            if not self.is_entered(gpu):
+            if gpu not in self._caps:
                 self._watch_for_use(gpu)
         return {gpu: self._measure(gpu) for gpu in list(self._caps)}
 
@@ -161,13 +161,15 @@ class Budget:
         self.change_terms(self.terms._replace(memory=size))
 
     def change_terms(self, terms: Terms, keep_what_is_held: bool = False) -> None:
-        """All GPUs' limits or none. With `keep_what_is_held`, none goes below what is in use."""
+        """All GPUs' limits or none. With `keep_what_is_held`, the limit is what is still in use."""
         with self._lock:
             before = self._caps
             after = {gpu: _cap_under(terms, gpu) for gpu in before}
             for gpu in before if keep_what_is_held else ():
                 self._squeeze(gpu, None)
-                after[gpu] = max(after[gpu], self._held(gpu, None))
+                # Scraps, such as cuBLAS's workspace, would keep out the last of four quarters.
+                held_bytes = self._held(gpu, None)
+                after[gpu] = held_bytes if held_bytes > gpu.context_bytes else 0
             for gpu in [gpu for gpu in before if after[gpu] != before[gpu]]:
                 if fixed := [part.title for part in self._parts[gpu] if not part.resizable]:
                     raise ConfigError(
@@ -185,7 +187,7 @@ class Budget:
         try:
             for gpu in after:
                 self._offer(gpu)
-                if not self._make_fit(gpu, None):
+                if after[gpu] and not self._make_fit(gpu, None):
                     raise ConfigError(
                         f"it holds {format_size(self._held(gpu, None))} of GPU {gpu.ordinal} even "
                         f"with its caches emptied, which is more than {format_size(after[gpu])}"

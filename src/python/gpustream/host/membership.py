@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpustream._util.sizes import MIB, parse_size
 from gpustream._util.wording import counted
-from gpustream.errors import ClosedError, ConfigError
+from gpustream.errors import ConfigError
 from gpustream.host.arming import VARIABLE
 from gpustream.host.budget import Part, the_budget
 from gpustream.host.cards import Gpu
 from gpustream.host.tenant import RANKS, Tenant
 from gpustream.host.terms import check_name
 from gpustream.planning import GpuDescription, Plan, Slice, plan
+from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of, set_limits
 
 _PAGE_BYTES = 2 * MIB
@@ -37,6 +38,7 @@ class Membership(Part):
         self._pid = os.getpid()
         self._gpus: dict[int, Gpu] = {}
         self._devices: list[weakref.ref[VirtualDevice]] = []
+        self._memories: list[tuple[int, weakref.ref[core.Memory]]] = []
         self._resizing = threading.RLock()
         self._has_left = False
 
@@ -64,6 +66,7 @@ class Membership(Part):
     def join(self, devices: Sequence[VirtualDevice], config: object) -> None:
         """Begin to report the open devices' memory, and to pace with other tenants."""
         self._devices = [weakref.ref(device) for device in devices]
+        self._memories = [(d.gpu, weakref.ref(resources_of(d).memory)) for d in devices]
         slices = config if isinstance(config, Sequence) else getattr(config, "slices", None)
         low = [piece.priority == "low" for piece in slices] if slices else [False] * len(devices)
         ranks = [self._rank(*pair) for pair in zip(devices, low, strict=True)]
@@ -107,13 +110,13 @@ class Membership(Part):
         return [device for each in self._devices if (device := each()) is not None]
 
     def usage(self, gpu: Gpu, assigned_bytes: int) -> tuple[int, int]:
-        with contextlib.suppress(ClosedError):
-            stats = [d.memory_stats() for d in self._open_devices() if d.gpu == gpu.ordinal]
-            return sum(s["in_use_bytes"] for s in stats), sum(s["reserved_bytes"] for s in stats)
-        return 0, 0
+        memories = [each() for ordinal, each in self._memories if ordinal == gpu.ordinal]
+        stats = [memory.stats() for memory in memories if memory is not None]
+        return sum(s["in_use_bytes"] for s in stats), sum(s["reserved_bytes"] for s in stats)
 
     def shrink(self, gpu: Gpu, assigned_bytes: int) -> int:
-        return 0 if self._has_left else assigned_bytes
+        """Buffers may outlive their Runtime."""
+        return self.usage(gpu, assigned_bytes)[1] if self._has_left else assigned_bytes
 
     @contextlib.contextmanager
     def _claiming(self, limits: Iterable[tuple[int, int]]) -> Iterator[None]:

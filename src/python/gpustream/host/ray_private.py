@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from gpustream.errors import InputError
+from gpustream.errors import Error, InputError
 
 #: Drivers and nodes may have different releases, so this name stays.
 OUR_SETUP_HOOK = "gpustream.host.ray_worker.set_up"
@@ -28,13 +28,31 @@ def setup_hook_variable() -> str:
 
 
 def around_each_task(begin: Callable[[], None], end: Callable[[], None]) -> None:
-    """Ray sets CUDA_VISIBLE_DEVICES before each task and actor, and resets it after a task."""
-    utils = import_ray("ray._private.utils")
-    for name, step in [
-        ("set_visible_accelerator_ids", begin),
-        ("reset_visible_accelerator_env_vars", end),
+    """Ray sets CUDA_VISIBLE_DEVICES before each task and actor, and resets it after a task.
+
+    An error there would end the worker and tell the caller nothing. So one from `begin` is kept
+    until Ray sets the process's title, just before the function, and is then the task's own.
+    """
+    utils, worker = import_ray("ray._private.utils"), import_ray("ray._private.worker")
+    refusals: list[Error] = []
+
+    def try_to_begin() -> None:
+        refusals.clear()
+        try:
+            begin()
+        except Error as error:
+            refusals.append(error)
+
+    def raise_refusal() -> None:
+        if refusals:
+            raise refusals.pop()
+
+    for module, name, step in [
+        (utils, "set_visible_accelerator_ids", try_to_begin),
+        (worker, "_changeproctitle", raise_refusal),
+        (utils, "reset_visible_accelerator_env_vars", end),
     ]:
-        setattr(utils, name, _followed_by(getattr(utils, name), step))
+        setattr(module, name, _followed_by(getattr(module, name), step))
 
 
 def run_the_jobs_own_hook() -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpustream.errors import ConfigError, OutOfMemoryError
+from gpustream.interop.adapter import release_of
 from gpustream.interop.torch import private
 
 if TYPE_CHECKING:
@@ -72,6 +73,11 @@ class _CappedTorch:
             raise ConfigError(f"{_NO_CACHING} takes PyTorch past its cap: unset it")
         original()
         budget, self.gpus = the_budget(), drivers_gpus()
+        if len(self.gpus) > 1 and release_of(self._torch) < private.OLDEST:
+            raise ConfigError(  # its fraction may make a context on each GPU
+                f"PyTorch {self._torch.__version__} can be capped on one GPU only. Upgrade it, or "
+                "choose one with CUDA_VISIBLE_DEVICES."
+            )
         with self._as_torch_error():
             self._ask_for_admission(budget)
         self._budget = budget
