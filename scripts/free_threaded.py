@@ -21,7 +21,12 @@ PYTHON = HOME / "venv/bin/python"
 QUICK = "not tensorflow and not soak and not hardware"
 THREADED = ["tests/runtime", "tests/memory", "tests/interop", "tests/bench/test_pacing.py"]
 # One thread's work, and most of those folders' time.
-UNTHREADED = ["--ignore=tests/runtime/test_faults.py", "--ignore=tests/memory/test_benchmark.py"]
+UNTHREADED = [
+    "--ignore=tests/runtime/test_faults.py",
+    "--ignore=tests/memory/test_benchmark.py",
+    "--deselect=tests/runtime/test_process.py::test_objects_can_go_in_any_order",
+    "--deselect=tests/runtime/test_process.py::test_opening_and_closing_leaves_memory_flat",
+]
 RACES = ["tests/runtime/test_races.py"]
 
 

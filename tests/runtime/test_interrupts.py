@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 
 import pytest
 
@@ -17,9 +18,19 @@ LAYOUTS = {
 }
 
 
-def ctrl_c_soon():
-    main = threading.main_thread().ident
-    threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGINT]).start()
+def interrupted(call):
+    """Presses Ctrl-C a moment after `call` begins."""
+    main, begun = threading.get_ident(), []
+
+    def press():
+        while not begun:
+            time.sleep(0.001)
+        time.sleep(0.1)
+        signal.pthread_kill(main, signal.SIGINT)
+
+    threading.Thread(target=press).start()
+    begun.append(True)
+    call()
 
 
 def work_on(runtime):
@@ -44,9 +55,8 @@ def test_one_ctrl_c_ends_close_and_all_that_follows_it(layout):
     runtime = Runtime(LAYOUTS[layout], simulate=host)
     with host.hold():
         live = work_on(runtime)
-        ctrl_c_soon()
         with pytest.raises(KeyboardInterrupt):
-            runtime.close()
+            interrupted(runtime.close)
         assert all("closed" in repr(device) for device in runtime)
         del live, runtime
         assert leaks(host)["device_bytes"] > 0  # which the work may still touch
@@ -60,8 +70,7 @@ def test_one_ctrl_c_leaves_a_with_block(layout):
     def program():
         with Runtime(LAYOUTS[layout], simulate=host) as runtime:
             live = work_on(runtime)
-            ctrl_c_soon()
-            live[-1].synchronize()
+            interrupted(live[-1].synchronize)
 
     with host.hold():
         with pytest.raises(KeyboardInterrupt):
@@ -94,9 +103,8 @@ def test_ctrl_c_ends_the_wait_of_the_last_object_of_a_closed_runtime(last):
         objects["event"] = stream.record()
         objects = {last: objects.pop(last), **objects}
         del stream
-        ctrl_c_soon()
         with pytest.raises(KeyboardInterrupt):
-            drop()
+            interrupted(drop)
     assert all_is_released_once_the_work_ends(host)
 
 
