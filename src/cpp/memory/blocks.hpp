@@ -191,7 +191,7 @@ class Blocks {
   }
 
   // Takes part of a free block. What lies before the part is still `hole` afterwards.
-  Block* Take(Block* hole, Range part) noexcept {
+  [[gnu::always_inline]] Block* Take(Block* hole, Range part) noexcept {
     Unlink(hole);
     Block* block = hole;
     if (hole->address != part.begin) [[unlikely]] {
@@ -205,7 +205,7 @@ class Blocks {
   }
 
   // Frees a block, and returns it as merged.
-  Block* Put(Block* block) noexcept {
+  [[gnu::always_inline]] Block* Put(Block* block) noexcept {
     if (Block* after = block->after; after->free && after->joined) {
       Unlink(after);
       Absorb(block, after);

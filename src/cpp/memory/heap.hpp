@@ -27,14 +27,17 @@ class Heap {
   ~Heap() { pages_->ReleaseAll(); }
 
   // No driver call. `nbytes` is not 0. If it gives nothing, a Search goes on.
-  Allocation TryAllocate(std::size_t nbytes, const GpuStream& stream) {
+  [[gnu::always_inline]] Allocation TryAllocate(std::size_t nbytes, const GpuStream& stream) {
     Lane* lane = order_.FindAttached(stream);
     if (lane == nullptr || nbytes > pages_->capacity()) return {};
     const std::size_t size = RoundUp(nbytes, kBlockAlignment);
     Block* hole = blocks_.Find(size);
     if (hole == nullptr) return {};
     const Range range{hole->address, hole->address + size};
-    return order_.IsOpenTo(*lane, range) ? Take(*lane, {hole, range}) : TryDetour(*lane, size);
+    if (!order_.IsOpenTo(*lane, range)) [[unlikely]] {
+      return TryDetour(*lane, size);
+    }
+    return Take(*lane, {hole, range});
   }
   Allocation AllocateEmpty() noexcept {
     counters_.allocations.Add(1);
@@ -102,7 +105,7 @@ class Heap {
     Clearance clearance;
   };
 
-  Allocation Take(Lane& lane, Spot spot) {
+  [[gnu::always_inline]] Allocation Take(Lane& lane, Spot spot) {
     blocks_.Reserve();
     Block* block = blocks_.Take(spot.hole, spot.range);
     CountAsLive(lane, block, block->size);
@@ -117,7 +120,7 @@ class Heap {
     counters_.peak_in_use_bytes.RaiseTo(counters_.in_use_bytes.get());
   }
 
-  Allocation TryDetour(Lane& lane, std::size_t size);
+  [[gnu::noinline]] Allocation TryDetour(Lane& lane, std::size_t size);
   // The first place that is open to the taker, in the smallest hole that has one.
   Spot FindOpen(Taker taker, std::size_t size);
   // The stretches of free memory that are open to the taker and hold a whole page.

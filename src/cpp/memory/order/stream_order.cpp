@@ -152,6 +152,10 @@ bool StreamOrder::ClaimExactly(Block* block) noexcept {
   return claimed;
 }
 
+bool StreamOrder::HasStop(Taker taker, Range range) {
+  return !ForEachStop(taker, range, [](Range /*claimed*/) { return false; });
+}
+
 Tickets StreamOrder::WorkOn(Range range) {
   Tickets work;
   claims().ForEach(range, [&](Range /*claimed*/, const Tickets& more) {

@@ -51,14 +51,12 @@ class StreamOrder {
   void DropClaims(Range range) { claims().Erase(range); }
 
   // These go by what is known, and make no driver call.
-  bool IsOpenTo(const Lane& lane, Range range) {
-    return has_one_lane_ || ForEachStop({&lane}, range, [](Range, const Ticket&) { return false; });
-  }
+  bool IsOpenTo(const Lane& lane, Range range) { return has_one_lane_ || !HasStop({&lane}, range); }
   // Calls `visit` with each stretch of `range` that is open to the taker, while it returns true.
   template <typename Visit>
   void ForEachOpen(Taker taker, Range range, Visit&& visit) {
     std::size_t begin = range.begin;
-    const bool goes_on = ForEachStop(taker, range, [&](Range claimed, const Ticket&) {
+    const bool goes_on = ForEachStop(taker, range, [&](Range claimed) {
       const Range open{std::exchange(begin, claimed.end), claimed.begin};
       return open.begin >= open.end || visit(open);
     });
@@ -90,9 +88,8 @@ class StreamOrder {
   template <typename Visit>
   bool ForEachStop(Taker taker, Range range, Visit&& visit) {
     return claims().ForEach(range, [&](Range claimed, const Tickets& work) {
-      const auto stop =
-          std::ranges::find_if(work, [&](const Ticket& t) { return taker.IsStoppedBy(t); });
-      return stop == work.end() || visit(claimed, *stop);
+      const auto stops = [&](const Ticket& ticket) { return taker.IsStoppedBy(ticket); };
+      return std::ranges::none_of(work, stops) || visit(claimed);
     });
   }
 
@@ -105,6 +102,7 @@ class StreamOrder {
     return claims_;
   }
 
+  [[gnu::noinline]] bool HasStop(Taker taker, Range range);
   Lane* FindAttachedSlowly(const GpuStream& stream) noexcept;
   bool ClaimExactly(Block* block) noexcept;
   std::optional<Tickets> MarkUses(Lane& home, const Uses& uses);
