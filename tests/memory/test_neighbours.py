@@ -115,3 +115,17 @@ def test_pinned_memory_is_unpinned_when_the_host_runs_out(open_pair):
     runtime.simulator.fail("cuMemHostAlloc", code=2)
     kept = serve.allocate_host(MIB)
     assert leaks(runtime.simulator)["pinned_bytes"] == kept.nbytes
+
+
+def test_memory_that_outlives_its_runtime_goes_once_the_work_has_run(open_simulated):
+    host = fresh_host()
+    earlier = open_simulated([Slice(64 * MIB)], simulate=host)
+    buffer = lent(earlier[0], 32 * MIB)
+    earlier.close()
+    (batch,) = runtime = open_simulated([Slice(8 * MIB)], simulate=host)
+    with slipping(runtime, batch.stream, buffer):
+        buffer.free()
+        del buffer, earlier
+        assert host.live_handles()["device_bytes"] == 40 * MIB
+    batch.trim()
+    assert host.live_handles()["device_bytes"] == 8 * MIB

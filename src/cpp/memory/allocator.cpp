@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kBlocksNamed = 5;
 
 void RefuseIfClosed(const Heap& heap, const std::string& name) {
-  if (heap.closed) throw ClosedError(name + " is closed");
+  if (heap.closed()) throw ClosedError(name + " is closed");
 }
 
 // Waits for the heap's own work. Returns what else must run first, or nothing if that is unknown.
@@ -24,6 +24,7 @@ std::optional<Clearance> Drain(Heap& heap) {
     Clearance all = heap.WhatAllAwaits();
     if (waiter.Expect({all.work, {}})) waiter.WaitForAll();
     all.Poll();
+    heap.order().DropStreams(true);
     return all;
   } catch (const DriverError& error) {
     if (WorkWillNeverRun(error)) return Clearance{};
@@ -80,7 +81,7 @@ Allocation Allocator::TryAllocate(std::size_t nbytes, const std::shared_ptr<GpuS
   Heap& heap = *heap_;
   if (InForkedChild() || !heap.lock.try_lock()) return {};
   const std::lock_guard lock(heap.lock, std::adopt_lock);
-  if (heap.closed || nbytes == 0) return {};
+  if (heap.closed() || nbytes == 0) return {};
   return heap.TryAllocate(nbytes, *stream);
 }
 
@@ -190,8 +191,7 @@ void Allocator::Close() {
   if (InForkedChild()) return;
   {
     const std::lock_guard lock(heap_->lock);
-    heap_->closed = true;
-    heap_->pages().set_growing(true);
+    heap_->Close();
   }
   ReleaseIdlePages(true);  // there may be no next time
 }
@@ -212,7 +212,7 @@ std::size_t Allocator::ReleaseIdlePages(bool patient) {
         must_wait = (round == 0 || patient) && waiter.Expect(awaited);
       }
       if (!must_wait && round > 0) {
-        heap_->order().DropStreams(heap_->closed);
+        heap_->order().DropStreams(heap_->closed());
         return released_bytes;
       }
     }
@@ -249,7 +249,7 @@ std::vector<LiveBlock> Allocator::LiveBlocks(std::size_t most) const {
 std::size_t Allocator::LargestAllocation() const {
   RefuseInForkedChild();
   const std::lock_guard lock(heap_->lock);
-  return heap_->closed ? 0 : heap_->LargestAllocation();
+  return heap_->closed() ? 0 : heap_->LargestAllocation();
 }
 
 std::size_t Allocator::granularity_bytes() const noexcept { return heap_->pages().granularity(); }

@@ -98,6 +98,12 @@ std::size_t Heap::LargestAllocation() {
   return largest;
 }
 
+void Heap::Close() noexcept {
+  closed_ = true;
+  pages_->set_growing(true);
+  condemned_aliases_await_.reset();  // its events would keep other devices' partitions alive
+}
+
 void Heap::set_limit(std::size_t limit_bytes) noexcept {
   counters_.limit_bytes.Set(limit_bytes);
   // Far above any card, and low enough that no sum of sizes overflows.

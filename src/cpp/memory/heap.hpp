@@ -83,13 +83,15 @@ class Heap {
   // Shows the pages' figures in the statistics. Call it before unlocking, if they may have changed.
   void Publish() noexcept;
 
+  void Close() noexcept;
+
+  bool closed() const noexcept { return closed_; }
   Context& context() const noexcept { return *context_; }
   Counters& counters() noexcept { return counters_; }
   Pages& pages() noexcept { return *pages_; }
   StreamOrder& order() noexcept { return order_; }
 
   SpinLock lock;
-  bool closed = false;
 
  private:
   friend class Search;
@@ -132,6 +134,7 @@ class Heap {
 
   const std::shared_ptr<Context> context_;
   std::unique_ptr<Pages> pages_;
+  bool closed_ = false;
   Counters counters_;
   StreamOrder order_;
   Blocks blocks_;

@@ -142,7 +142,7 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
       Heap& heap = *allocator->heap_;
       Waiter& waiter = waiters[changes.size()];
       locks.emplace_back(heap);
-      if (heap.closed) throw ClosedError(allocator->name_ + " is closed");
+      if (heap.closed()) throw ClosedError(allocator->name_ + " is closed");
       changes.push_back(
           {&heap, &allocator->context_->primary(), heap.counters().limit_bytes.get(), limit_bytes});
       if (!MakeRoom(changes.back(), allocator->name_, waiter)) blocked = &waiter;
