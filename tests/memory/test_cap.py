@@ -141,8 +141,10 @@ def test_asking_for_pages_where_there_are_none_is_an_error(open_simulated, monke
 
 
 @pytest.mark.parametrize("nbytes", [100_000, 3 * MIB, 9 * MIB + 1, 100 * MIB, 1000 * MIB])
-def test_growing_regions_take_little_more_than_is_asked_for(open_simulated, monkeypatch, nbytes):
+def test_growing_regions_take_about_what_pytorch_would(open_simulated, monkeypatch, nbytes):
     monkeypatch.setenv("GPUSTREAM_ALLOCATOR", "regions")
     (device,) = open_simulated([Slice(32 * GIB, grow=True)])
     buffers = [device.allocate(nbytes) for _ in range(min(5000, 17 * GIB // nbytes))]
-    assert device.memory_stats()["reserved_bytes"] <= 1.06 * nbytes * len(buffers)
+    segment = 2 * MIB if nbytes <= MIB else 20 * MIB if nbytes < 10 * MIB else nbytes
+    pytorch_bytes = segment * len(buffers) / (segment // nbytes)
+    assert device.memory_stats()["reserved_bytes"] <= 1.05 * pytorch_bytes
