@@ -71,12 +71,13 @@ def test_the_json_keys_are_kept_for_good(cli):
         **{"gil_wait_p50_us": None, "gil_wait_p99_us": None},
         **{"urgent_priority": -5, "urgent_sm_count": 8},
         **{"background_priority": 0, "background_sm_count": 32},
+        **{"p99_us_interval": [1000, 1000], "independent_samples": 500, "pace_depth": None},
     }
     assert {key: " ".join(value) for key, value in report.items() if isinstance(value, dict)} == {
         "gpu": "name ordinal sm_count compute_capability driver_cuda_version",
         "devices": "urgent background",
-        "traffic": "arrivals file rate_per_s duration_s seed repeats",
-        "gate": "arm max_p99_ratio min_throughput_ratio passed reason",
+        "traffic": "arrivals file rate_per_s duration_s seed repeats spread_over_s",
+        "gate": "arm max_p99_ratio min_throughput_ratio passed reason max_p99_ms",
     }
     assert report["verdict"].startswith("On the simulated GPU, priority helps")
     assert report["left_out"] == []
@@ -111,6 +112,14 @@ def test_arrivals_from_a_file_whose_name_stays_text(cli, tmp_path):
         (("--arm", "pace"), 2, "paced"),
         (("--max-p99-ratio", "nan"), 2, "a ratio such as 1.05"),
         (("--min-throughput-ratio", 70), 2, "from 0 to 1"),
+        (("--max-p99-ms", 0), 2, "a time above 0"),
+        (("--arm", "level-9", "--sweep"), 2, "priority levels are -5 to 0"),
+        (("--arm", "level-2"), 2, "only a sweep runs every level"),
+        (("--arm", "alone", "--min-throughput-ratio", 0.5), 2, "has no background"),
+        (("--load", "bandwith"), 2, "mean 'bandwidth'"),
+        (("--load", "copy", "--background", "my_work:fill"), 2, "that or your own"),
+        (("--load", "compute-wide", "--urgent", "my_work:fill"), 2, "only in its request"),
+        (("--pace-depth", 0), 2, "from 1 to 1,024, not 0"),
         (("--rate", -1), 2, "the rate must be"),
         (("--plot", "out.gif"), 2, ".png, .svg or .pdf"),
         (("--plot", "nowhere/out.png"), 2, "no folder nowhere"),

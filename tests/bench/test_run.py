@@ -26,7 +26,7 @@ def by_name(report):
 
 
 def codes(report):
-    return {note.code for note in report.notes} - {"too-few-samples"}
+    return {note.code for note in report.notes} - {"too-few-samples", "same-on-every-card"}
 
 
 @pytest.fixture(scope="module")
@@ -42,12 +42,12 @@ def sweep():
 
 
 def test_alone_is_a_queue_with_a_service_time_of_one_millisecond(default):
-    expected = []
+    expected, free_ns = [], 0
     for window in Traffic("poisson", 200, 3, 0).windows():
-        free_ns = 0
         for arrival_ns in window.arrivals_ns:
             free_ns = max(free_ns, arrival_ns) + 1_000_000
             expected.append((free_ns - arrival_ns) / 1000)
+        free_ns -= window.length_ns
     alone = by_name(default)["alone"]
     assert list(alone.latencies_us) == expected
     assert (alone.p50_us, alone.max_us) == (1000, max(expected))

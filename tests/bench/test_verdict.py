@@ -7,6 +7,7 @@ import pytest
 
 from gpustream.bench import LeftOut, Report, verdict
 from gpustream.bench.arms import Arm
+from gpustream.bench.gates import Objective, gate
 from gpustream.bench.players import Trace
 from gpustream.bench.summary import summarize
 from gpustream.bench.traffic import Window
@@ -32,7 +33,7 @@ def arms(load="compute", samples=1000, step_ms=1.25, late_ms=0, gil_ms=0, level=
         finishes = [t + round(MS * (ms() if callable(ms) else ms)) for t in window.arrivals_ns]
         trace = Trace(finishes, [late_ms * MS], steps(step_ms), [gil_ms * MS])
         traces[Arm(name, urgent, None if name == "alone" else background)] = [trace]
-    return summarize(load, [window], traces)
+    return summarize(load, {arm: [(window, *each)] for arm, each in traces.items()})
 
 
 def report(*loads, left_out=()):
@@ -96,7 +97,8 @@ def test_a_step_longer_than_the_window_counts_in_part():
         Arm("alone", device, None): [Trace([1])],
         Arm("equal", device, device): [Trace([1], steps_ns=[-10, 790])],
     }
-    assert summarize("own", [window], traces)[1].background_throughput_ratio == pytest.approx(0.25)
+    played = {arm: [(window, *each)] for arm, each in traces.items()}
+    assert summarize("own", played)[1].background_throughput_ratio == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +108,10 @@ def test_a_step_longer_than_the_window_counts_in_part():
         ({"priority": 1.06}, (1.05, 0.7), False, "above 1.05"),
         ({}, (1.05, 0.9), False, "is 0.800 (0.800 to 0.800), below 0.9"),
         ({"alone": noisy(1), "priority": noisy(2)}, (1.05, None), False, "1.05 is within noise"),
+        ({"priority": 2}, (None, None, 2.5), True, "is 2.000 ms (2.000 to 2.000), within 2.5 ms"),
+        ({"priority": 2}, (3, None, 1.5), False, "is 2.000 ms (2.000 to 2.000), above 1.5 ms"),
+        ({"priority": noisy(2)}, (None, None, 3.3), False, "3.3 ms is within noise"),
+        ({"priority": 10}, (None, None, 100), False, "requests overload"),
         ({"samples": 499}, (100, None), False, "inconclusive under compute: too few samples"),
         ({"samples": 499}, (None, 0.1), False, "inconclusive under compute: too few samples"),
         ({"priority": 10}, (100, None), False, "inconclusive under compute: requests overload"),
@@ -113,21 +119,21 @@ def test_a_step_longer_than_the_window_counts_in_part():
     ],
 )
 def test_gates(given, limits, passed, reason):
-    gate = verdict.gate(report(arms(**given)), "priority", *limits)
-    assert gate.passed is passed
-    assert reason in gate.reason
+    found = gate(report(arms(**given)), "priority", Objective(*limits))
+    assert found.passed is passed
+    assert reason in found.reason
 
 
 def test_a_gate_takes_the_worst_load_for_each_threshold():
     both = report(arms("a", priority=2), arms("b", step_ms=2), arms("c"))
-    assert verdict.gate(both, "priority", 1.5, 0.6).reason == (
+    assert gate(both, "priority", Objective(1.5, 0.6)).reason == (
         "the p99 ratio under a is 2.000 (2.000 to 2.000), above 1.5; "
         "the throughput ratio under b is 0.500 (0.500 to 0.500), below 0.6"
     )
 
 
 def test_a_gate_fails_on_what_did_not_run():
-    assert not verdict.gate(report(arms()), "level-2", 100, None).passed
+    assert not gate(report(arms()), "level-2", Objective(100)).passed
     partial = report(arms(), left_out=(LeftOut(None, "copy", "no room"),))
-    gate = verdict.gate(partial, "priority", 100, None)
-    assert (gate.passed, gate.reason) == (False, "inconclusive, as copy was left out: no room")
+    found = gate(partial, "priority", Objective(100))
+    assert (found.passed, found.reason) == (False, "inconclusive, as copy was left out: no room")

@@ -15,9 +15,10 @@ AIM_THROUGHPUT_RATIO = 0.7
 class ArmResult:
     """One arm under one load. Latencies run from a request's scheduled arrival.
 
-    Ratios are to running alone on the whole card, and intervals are 95%. `p99_ratio_interval` is
-    None with too few samples or under overload. An `unfinished` request counts with the time that
-    it had waited when it was given up. The GIL waits are None for built-in work.
+    Ratios are to running alone on the whole card, and intervals are 95%. Those of the p99 are None
+    under overload, and with too few `samples` or `independent_samples`: requests that queue behind
+    each other count for fewer. An `unfinished` request counts with the time that it had waited when
+    it was given up. The GIL waits are None for built-in work, and `pace_depth` without pacing.
     """
 
     name: str
@@ -41,3 +42,6 @@ class ArmResult:
     background_sm_count: int | None
     #: In order of arrival. They are not in the JSON.
     latencies_us: tuple[float, ...] = field(repr=False)
+    p99_us_interval: Interval | None = None
+    independent_samples: int | None = None
+    pace_depth: int | None = None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpustream.bench.report import LeftOut, Note
-from gpustream.errors import ConfigError, ConflictError, DriverError
+from gpustream.errors import ConfigError, ConflictError, DriverError, InputError
 from gpustream.runtime.claims import device_title
 from gpustream.runtime.device import VirtualDevice, detach, resources_of
 
@@ -19,14 +21,33 @@ if TYPE_CHECKING:
 NAMES = ("alone", "equal", "priority", "inverted", "paced", "partition")
 #: How much of the card a built-in request fills, and so how much the partition arm sets aside.
 REQUEST_SHARE = 0.2
+DEFAULT_PACE_DEPTH = 2
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A way to share the card: whether requests come first, their own SMs, and the pacing."""
+
+    has_priority: bool = True
+    sms: int | None = None
+    pace_depth: int | None = None
+
+    @property
+    def name(self) -> str:
+        parts = [f"partition-{self.sms}"] if self.sms else []
+        parts += [f"paced-{self.pace_depth}"] if self.pace_depth else []
+        parts += [] if self.has_priority else ["equal"]
+        return "-".join(parts) or "priority"
 
 
 class ArmDevice(VirtualDevice):
     """A device as one arm has it: its own memory and cap, with the arm's priority and SMs."""
 
-    def __init__(self, resources: Resources, original: VirtualDevice, paced: bool) -> None:
+    def __init__(
+        self, resources: Resources, original: VirtualDevice, paced: bool, depth: int | None
+    ) -> None:
         super().__init__(resources)
-        self._original, self._paced = original, paced
+        self._original, self._paced, self._depth = original, paced, depth
 
     @property
     def memory_limit_bytes(self) -> int:
@@ -34,8 +55,8 @@ class ArmDevice(VirtualDevice):
         return self._original.memory_limit_bytes
 
     def pace(self, depth: int = 2, max_wait_s: float = 0.1) -> float:
-        """As on any device in the paced arm, and nothing in the others."""
-        return super().pace(depth, max_wait_s) if self._paced else 0.0
+        """Acts in a paced arm alone, where a depth that the benchmark was given comes first."""
+        return super().pace(self._depth or depth, max_wait_s) if self._paced else 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +66,7 @@ class Arm:
     name: str
     urgent: ArmDevice | None
     background: ArmDevice | None
-    paced: bool = False
+    pace_depth: int | None = None
 
     @property
     def devices(self) -> list[ArmDevice]:
@@ -70,7 +91,7 @@ class Arms:
         self._derived: list[Resources] = []
         self._devices: list[ArmDevice] = []
 
-    def open(self, levels: bool) -> tuple[list[Arm], list[Arm]]:
+    def open(self, levels: bool, pace_depth: int | None) -> tuple[list[Arm], list[Arm]]:
         """The background alone and the usual arms; and if asked, an arm for each priority level."""
         greatest, least = self.gpu.priority_range
         high, low = self.urgent.priority, self.background.priority
@@ -93,9 +114,49 @@ class Arms:
         else:
             above = self._streams(self.background, self.gpu, high, new=True)
             arms.append(self._arm("inverted", beside, above))
-            arms.append(self._arm("paced", ahead, behind, paced=True))
+            arms.append(self._arm("paced", ahead, behind, paced=True, depth=pace_depth))
         arms += self._partition(high, low)
         return arms, [self._level(level, low) for level in range(greatest, least + 1) if levels]
+
+    def require(self, name: str, opened: Sequence[Arm]) -> None:
+        """Refuse an arm that is not among those that were opened."""
+        if name in (arm.name for arm in opened):
+            return
+        greatest, least = self.gpu.priority_range
+        if name in (f"level{level}" for level in range(greatest, least + 1)):
+            reason = "only a sweep runs every level"
+        else:
+            reason = f"this card's priority levels are {greatest} to {least}"
+        reason = next((left.reason for left in self.left_out if left.name == name), reason)
+        raise InputError(f"there can be no {name} arm: {reason}")
+
+    @property
+    def distinct_priorities(self) -> tuple[int, int]:
+        """The devices' own if they differ, and otherwise the ends of the card's range."""
+        high, low = self.urgent.priority, self.background.priority
+        return (high, low) if high < low else self.gpu.priority_range
+
+    @contextlib.contextmanager
+    def opened(self, setting: Setting | None, baselines: bool) -> Iterator[list[Arm]]:
+        """The background alone and alone if asked, and then the setting's arm, until the end.
+
+        Partitions of different sizes overlap, so settings can only come one after another.
+        """
+        high, low = self.distinct_priorities
+        arms = []
+        try:
+            if baselines:
+                arms.append(self._arm("background", None, self._behind(self.gpu, low)))
+                arms.append(self._arm("alone", self._streams(self.urgent, self.gpu, high), None))
+            if setting:
+                own, rest = self._split(setting.sms) if setting.sms else (self.gpu, self.gpu)
+                level, depth = high if setting.has_priority else low, setting.pace_depth
+                pair = self._streams(self.urgent, own, level, new=True), self._behind(rest, low)
+                arms.append(self._arm(setting.name, *pair, paced=bool(depth), depth=depth))
+                del own, rest, pair  # or a traceback would keep the SMs taken
+            yield arms
+        finally:
+            self.close()
 
     def close(self) -> None:
         for device in self._devices:
@@ -104,6 +165,15 @@ class Arms:
             resources.streams.close()
         self._devices.clear()
         self._derived.clear()
+
+    def _behind(self, context: Context, priority: int) -> Resources:
+        return self._streams(self.background, context, priority, new=True)
+
+    def _split(self, sms: int) -> list[Context]:
+        contexts = self.gpu.partition([sms, 0])
+        if sum(context.sm_count for context in contexts) < self.gpu.sm_count:
+            raise ConflictError("something still holds the SMs of an earlier partition")
+        return contexts
 
     def _choose_gpu(self, runtime: Runtime) -> list[VirtualDevice]:
         by_gpu: dict[int, list[VirtualDevice]] = {}
@@ -161,8 +231,7 @@ class Arms:
         # These outnumber the hardware queues, which the driver deals out in turn: two streams that
         # are made one after the other do not share one.
         ahead = self._streams(self.urgent, self.gpu, level, new=True)
-        behind = self._streams(self.background, self.gpu, low, new=True)
-        return self._arm(f"level{level}", ahead, behind)
+        return self._arm(f"level{level}", ahead, self._behind(self.gpu, low))
 
     def _streams(
         self, device: VirtualDevice, context: Context, priority: int, new: bool = False
@@ -180,12 +249,13 @@ class Arms:
         urgent: Resources | None,
         background: Resources | None,
         paced: bool = False,
+        depth: int | None = None,
     ) -> Arm:
         arm = Arm(
             name,
-            ArmDevice(urgent, self.urgent, paced) if urgent else None,
-            ArmDevice(background, self.background, paced) if background else None,
-            paced,
+            ArmDevice(urgent, self.urgent, paced, depth) if urgent else None,
+            ArmDevice(background, self.background, paced, depth) if background else None,
+            (depth or DEFAULT_PACE_DEPTH) if paced else None,
         )
         self._devices += arm.devices
         return arm

@@ -46,11 +46,13 @@ class Trace:
     steps_ns: list[int] = field(default_factory=list)
     #: The part of each launch delay that was spent getting the GIL.
     gil_waits_ns: list[int] = field(default_factory=list)
+    #: How long the requests of earlier windows ran on into this one.
+    behind_ns: int = 0
 
 
 def _pacing(arm: Arm) -> tuple[int, float]:
     """The background's depth and longest wait: those of pace(), or just a queue that stays full."""
-    return (2, 0.1) if arm.paced else (4, 0.0)
+    return (arm.pace_depth, 0.1) if arm.pace_depth else (4, 0.0)
 
 
 class NativePlayer:
@@ -161,7 +163,7 @@ class PythonPlayer:
         """One request at a time. Between two, the GIL is given up and taken back just once."""
         assert arm.urgent
         step, streams = self._steps[arm.urgent], resources_of(arm.urgent).streams
-        section = arm.urgent.urgent() if arm.paced else contextlib.nullcontext()
+        section = arm.urgent.urgent() if arm.pace_depth else contextlib.nullcontext()
         cutoff_ns = opened_ns + window.length_ns + GRACE_NS
         # The last wait is for the last request alone.
         for index, arrival_ns in enumerate([*window.arrivals_ns, None]):

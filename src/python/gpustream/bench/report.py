@@ -27,6 +27,53 @@ class Note:
     message: str
 
 
+HOST_TIME_ONLY = Note(
+    "host-time-only", "The work ran on the host's clock, where simulated GPU work takes no time."
+)
+SAME_ON_EVERY_CARD = Note(
+    "same-on-every-card",
+    "The model cannot tell cards apart: its work takes the same time on all of them, and only the "
+    "size of a partition differs.",
+)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Whether an arm meets the objective. A limit that was not given is None."""
+
+    arm: str
+    max_p99_ratio: float | None
+    min_throughput_ratio: float | None
+    passed: bool
+    reason: str
+    max_p99_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A setting that a tuning tried.
+
+    It is on the frontier if no other had both a lower p99 and more throughput.
+    """
+
+    arm: ArmResult
+    passed: bool
+    on_frontier: bool
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A search of `settings` settings, which took `runs` runs of the traffic in all.
+
+    `chosen` names the winner or, if the report's gate did not pass, the trial that came closest.
+    """
+
+    trials: tuple[Trial, ...]
+    chosen: str
+    settings: int
+    runs: int
+
+
 @dataclass(frozen=True)
 class Report:
     """What `run` measured. If `simulated`, every figure is a model's and none is a GPU's.
@@ -42,6 +89,8 @@ class Report:
     arms: tuple[ArmResult, ...]
     left_out: tuple[LeftOut, ...]
     notes: tuple[Note, ...]
+    gate: Gate | None = None
+    tuning: Tuning | None = None
 
     @property
     def loads(self) -> dict[str, dict[str, ArmResult]]:
@@ -52,12 +101,14 @@ class Report:
         return loads
 
     def to_json(self) -> dict[str, Any]:
-        """The report as `gpustream bench --json` prints it, less `format_version` and `gate`."""
+        """The report as `gpustream bench --json` prints it, less `format_version`."""
         return {
             **vars(self),
             "arms": [_arm_to_json(arm) for arm in self.arms],
             "left_out": list(map(dataclasses.asdict, self.left_out)),
             "notes": list(map(dataclasses.asdict, self.notes)),
+            "gate": self.gate and dataclasses.asdict(self.gate),
+            "tuning": self.tuning and _tuning_to_json(self.tuning),
         }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -65,6 +116,15 @@ class Report:
         from gpustream.bench.plot import save_plot
 
         save_plot(self, path)
+
+
+def has_note(report: Report, note: Note) -> bool:
+    return any(each.code == note.code for each in report.notes)
+
+
+def _tuning_to_json(tuning: Tuning) -> dict[str, Any]:
+    trials = [{**vars(trial), "arm": _arm_to_json(trial.arm)} for trial in tuning.trials]
+    return {**vars(tuning), "trials": trials}
 
 
 def _arm_to_json(arm: ArmResult) -> dict[str, Any]:

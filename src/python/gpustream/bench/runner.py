@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from gpustream._util.wording import quote
-from gpustream.bench import loads, verdict
+from gpustream.bench import backlog, loads, verdict
 from gpustream.bench.arm_result import ArmResult
 from gpustream.bench.arms import REQUEST_SHARE, Arm, Arms
+from gpustream.bench.experiment import Experiment
+from gpustream.bench.gates import Objective
 from gpustream.bench.players import NativePlayer, PythonPlayer, Trace, Workload
-from gpustream.bench.report import LeftOut, Note, Report
+from gpustream.bench.report import HOST_TIME_ONLY, SAME_ON_EVERY_CARD, LeftOut, Report
 from gpustream.bench.summary import summarize
-from gpustream.bench.traffic import DEFAULT_DURATION_S, DEFAULT_RATE, Traffic, Window
+from gpustream.bench.traffic import DEFAULT_DURATION_S, DEFAULT_RATE, Window
 from gpustream.errors import InputError, OutOfMemoryError
 from gpustream.runtime.device import resources_of
 
@@ -42,6 +43,8 @@ def run(
     duration_s: float | None = None,
     seed: int = 0,
     progress: Callable[[float, str], object] | None = None,
+    load: str | None = None,
+    pace_depth: int | None = None,
 ) -> Report:
     """Time requests on the most urgent device while the least urgent one on its GPU is kept busy.
 
@@ -50,72 +53,96 @@ def run(
 
     `arrivals` is "poisson", "uniform" or a file of times. Each arm gets `duration_s` (12) of them
     at `rate` a second (200, or less if `urgent` would then be busy over a fifth of the time).
-    `sweep` adds the other built-in loads and every priority level. `progress` is called between
-    timed stretches with the share that is done and what runs next.
+    `load` names the built-in background, and `pace_depth` (2) is the paced arm's depth. `sweep`
+    adds every priority level and, without `load`, the other built-in loads. `progress` is called
+    between timed stretches with the share that is done and what runs next.
     """
-    for name, workload in (("urgent", urgent), ("background", background)):
-        if workload is not None and not callable(workload):
-            raise InputError(f"{name} must be a function of a device, not {quote(workload)}")
-    is_dry_run = bool(runtime.simulator and (urgent or background))
-    default_s = _DRY_RUN_S if is_dry_run else DEFAULT_DURATION_S
-    traffic = Traffic(arrivals, rate, duration_s, seed, default_s)
+    experiment = Experiment(
+        urgent=urgent,
+        background=background,
+        sweep=sweep,
+        arrivals=arrivals,
+        rate=rate,
+        duration_s=duration_s,
+        seed=seed,
+        progress=progress,
+        load=load,
+        pace_depth=pace_depth,
+    )
+    return measure(runtime, experiment)
+
+
+def measure(
+    runtime: Runtime,
+    experiment: Experiment,
+    arm: str | None = None,
+    objective: Objective | None = None,
+) -> Report:
+    """As `run`. If `arm` cannot exist, nothing is run; with an objective, it is held to that."""
+    with open_runner(runtime, experiment) as runner:
+        usual, levels = runner.arms.open(experiment.sweep, experiment.pace_depth)
+        if arm is not None:
+            runner.arms.require(arm, usual + levels)
+        names = runner.loads_that_fit(all_needed=objective is not None)
+        schedule = {load: usual if index else usual + levels for index, load in enumerate(names)}
+        runner.expect_runs(sum(map(len, schedule.values())))
+        results = []
+        for load, arms in schedule.items():
+            results += summarize(load, runner.play(load, arms, runner.traffic.windows))
+        report = runner.report(results)
+    return verdict.concluded(report, arm or "priority", objective)
+
+
+@contextlib.contextmanager
+def open_runner(runtime: Runtime, experiment: Experiment) -> Iterator[Runner]:
     with (
         contextlib.closing(Arms(runtime)) as arms,
         ThreadPoolExecutor(1, "gpustream-background") as worker,
     ):
-        runner = _Runner(runtime, arms, traffic, urgent, background, worker, progress)
-        results = runner.measure(sweep)
-    if is_dry_run:
-        message = "Your steps ran on the host's clock, where simulated GPU work takes no time."
-        arms.notes.append(Note("host-time-only", message))
-    report = Report(
-        simulated=resources_of(arms.urgent).card.description.simulated,
-        verdict="",
-        gpu=_describe_gpu(arms),
-        devices={"urgent": arms.urgent.name, "background": arms.background.name},
-        traffic=traffic.to_json(),
-        arms=tuple(results),
-        left_out=tuple(arms.left_out),
-        notes=(),
-    )
-    notes = (*arms.notes, *verdict.caveats(report))
-    return dataclasses.replace(report, verdict=verdict.verdict(report), notes=notes)
+        yield Runner(runtime, experiment, arms, worker)
 
 
-@dataclasses.dataclass
-class _Runner:
-    runtime: Runtime
-    arms: Arms
-    traffic: Traffic
-    urgent: Workload | None
-    background: Workload | None
-    worker: ThreadPoolExecutor
-    progress: Callable[[float, str], object] | None
-    turns_left: int = 0
-    turns: int = 0
+class Runner:
+    """Plays an experiment's traffic to arms. A run is all of the traffic, played to one arm."""
 
-    def measure(self, sweep: bool) -> list[ArmResult]:
-        usual, levels = self.arms.open(levels=sweep)
-        names = self._loads(sweep)
-        schedule = {load: usual if index else usual + levels for index, load in enumerate(names)}
-        self.turns = self.turns_left = self.traffic.repeats * sum(map(len, schedule.values()))
-        return [result for each in schedule.items() for result in self._measure_load(*each)]
+    def __init__(
+        self, runtime: Runtime, experiment: Experiment, arms: Arms, worker: ThreadPoolExecutor
+    ) -> None:
+        self.experiment, self.arms = experiment, arms
+        self._simulator, self._worker = runtime.simulator, worker
+        self._card = resources_of(arms.urgent).card
+        # The model's clock runs only for built-in work, and only where the Runtime controls it.
+        has_own_work = bool(experiment.urgent or experiment.background)
+        self.is_host_time_only = self._card.description.simulated and (
+            has_own_work or not runtime.simulator
+        )
+        is_dry_run = self.is_host_time_only and has_own_work
+        self.traffic = experiment.traffic(_DRY_RUN_S if is_dry_run else DEFAULT_DURATION_S)
+        self.runs = 0
+        self._expected_runs = 1
 
-    def _loads(self, sweep: bool) -> Sequence[str]:
-        if self.background:
-            return ["own"]
-        if not sweep:
-            return loads.LOADS[:1]
-        return [load for load in loads.LOADS if not (self.urgent and load == loads.WIDE)]
+    def expect_runs(self, more: int) -> None:
+        self._expected_runs = self.runs + more
 
-    def _measure_load(self, load: str, arms: Sequence[Arm]) -> list[ArmResult]:
-        self._announce(f"{load}: warming up")
-        try:
-            player = self._player(load)
-        except OutOfMemoryError as error:
-            self.arms.left_out.append(LeftOut(None, load, str(error)))
-            self.turns_left -= self.traffic.repeats * len(arms)
-            return []
+    def loads_that_fit(self, all_needed: bool) -> list[str]:
+        """The experiment's loads, less any that the devices' caps have no room for."""
+        names, fitting = self.experiment.loads(), []
+        for load in names:
+            try:
+                self._player(load)
+                fitting.append(load)
+            except OutOfMemoryError as error:
+                if all_needed or len(names) == 1:
+                    raise InputError(f"the {load} load cannot run: {error}") from None
+                self.arms.left_out.append(LeftOut(None, load, str(error)))
+        return fitting
+
+    def play(
+        self, load: str, arms: Sequence[Arm], windows: Callable[[], Sequence[Window]]
+    ) -> dict[Arm, backlog.Played]:
+        """One run for each arm. `windows` is called once the rate is known."""
+        self._announce(0, f"{load}: warming up")
+        player = self._player(load)
         with _finished_afterwards(arms):
             # All is loaded before anything runs beside it: a first load waits for running kernels.
             for arm in arms:
@@ -124,19 +151,35 @@ class _Runner:
                 player.play(arm, _WARM_UP)
             if self.traffic.rate is None:
                 self.traffic.rate = self._choose_rate(player, arms)
-            windows = self.traffic.windows()
-            return summarize(load, windows, self._take_turns(player, load, arms, windows))
+            return self._take_turns(player, load, arms, windows())
+
+    def report(self, results: Sequence[ArmResult]) -> Report:
+        """With no verdict yet, and only the notes on how the run was set up."""
+        arms, simulated = self.arms, self._card.description.simulated
+        notes = [*arms.notes, *self.traffic.notes]
+        if simulated:
+            notes.append(HOST_TIME_ONLY if self.is_host_time_only else SAME_ON_EVERY_CARD)
+        return Report(
+            simulated=simulated,
+            verdict="",
+            gpu=self._describe_gpu(),
+            devices={"urgent": arms.urgent.name, "background": arms.background.name},
+            traffic=self.traffic.to_json(),
+            arms=tuple(results),
+            left_out=tuple(arms.left_out),
+            notes=tuple(notes),
+        )
 
     def _player(self, load: str) -> _Player:
-        arms = self.arms
-        urgent = self.urgent or loads.request(load, arms.gpu, arms.urgent)
-        background = self.background or loads.step(load, arms.gpu, arms.background)
+        arms, experiment = self.arms, self.experiment
+        urgent = experiment.urgent or loads.request(load, arms.gpu, arms.urgent)
+        background = experiment.background or loads.step(load, arms.gpu, arms.background)
         if isinstance(urgent, loads.BuiltIn) and isinstance(background, loads.BuiltIn):
-            return NativePlayer(urgent, background, self.runtime.simulator)
-        return PythonPlayer(urgent, background, self.worker)
+            return NativePlayer(urgent, background, self._simulator)
+        return PythonPlayer(urgent, background, self._worker)
 
     def _choose_rate(self, player: _Player, arms: Sequence[Arm]) -> float:
-        if self.urgent is None:
+        if self.experiment.urgent is None:
             return DEFAULT_RATE
         alone = next(arm for arm in arms if arm.background is None)
         finishes_ns = player.play(alone, _BACK_TO_BACK).finishes_ns
@@ -145,20 +188,33 @@ class _Runner:
 
     def _take_turns(
         self, player: _Player, load: str, arms: Sequence[Arm], windows: Sequence[Window]
-    ) -> dict[Arm, list[Trace]]:
+    ) -> dict[Arm, backlog.Played]:
         """In a new order each repeat, so that drift in clocks or heat favours no arm."""
-        traces: dict[Arm, list[Trace]] = {arm: [] for arm in arms}
-        shuffler = random.Random(self.traffic.seed)
+        played: dict[Arm, list[tuple[Window, Trace]]] = {arm: [] for arm in arms}
+        shuffler, turns = random.Random(self.traffic.seed), 0
         for window in windows:
             for arm in shuffler.sample(arms, len(arms)):
-                self._announce(f"{load}: {arm.name}")
-                traces[arm].append(player.play(arm, window))
-                self.turns_left -= 1
-        return traces
+                self._announce(turns / len(windows), f"{load}: {arm.name}")
+                play = functools.partial(player.play, arm)
+                trace = backlog.play_next(play, window, played[arm]) if arm.urgent else play(window)
+                played[arm].append((window, trace))
+                turns += 1
+        self.runs += len(arms)
+        return dict(played)
 
-    def _announce(self, what: str) -> None:
-        if self.progress:
-            self.progress(1 - self.turns_left / self.turns, what)
+    def _announce(self, runs_under_way: float, what: str) -> None:
+        if self.experiment.progress:
+            self.experiment.progress((self.runs + runs_under_way) / self._expected_runs, what)
+
+    def _describe_gpu(self) -> dict[str, Any]:
+        gpu, version = self._card.description, self._card.driver.version
+        return {
+            "name": gpu.name,
+            "ordinal": self.arms.urgent.gpu,
+            "sm_count": gpu.sm_count,
+            "compute_capability": gpu.compute_capability,
+            "driver_cuda_version": f"{version // 1000}.{version % 1000 // 10}",
+        }
 
 
 @contextlib.contextmanager
@@ -170,15 +226,3 @@ def _finished_afterwards(arms: Sequence[Arm]) -> Iterator[None]:
         for arm in arms:
             for device in arm.devices:
                 device.synchronize()
-
-
-def _describe_gpu(arms: Arms) -> dict[str, Any]:
-    card = resources_of(arms.urgent).card
-    gpu, version = card.description, card.driver.version
-    return {
-        "name": gpu.name,
-        "ordinal": arms.urgent.gpu,
-        "sm_count": gpu.sm_count,
-        "compute_capability": gpu.compute_capability,
-        "driver_cuda_version": f"{version // 1000}.{version % 1000 // 10}",
-    }

@@ -17,7 +17,9 @@ Interval = tuple[float, float]
 
 #: With fewer, the p99 rests on under five requests, and its interval misses too often.
 FEWEST_FOR_P99 = 500
+FEWEST_INDEPENDENT = 250
 
+_Z = 1.96
 _BLOCKS = 50
 _RESAMPLES = 1000
 
@@ -28,9 +30,31 @@ def percentile(values: Iterable[float], percent: float) -> float:
     return ordered[_rank(len(ordered), percent) - 1]
 
 
-def p99_ratio_interval(arm: Sequence[float], baseline: Sequence[float]) -> Interval | None:
+def count_independent(samples: int, busy_periods: int) -> int:
+    """What the samples are worth. A queue's memory lasts the square of its mean busy period."""
+    return busy_periods**2 // samples
+
+
+def are_enough(samples: int, independent: int | None) -> bool:
+    return samples >= FEWEST_FOR_P99 and (independent is None or independent >= FEWEST_INDEPENDENT)
+
+
+def p99_interval(values: Sequence[float], independent: int) -> Interval | None:
+    """For the p99 of `values`: two of them, with ranks by Wilson's interval. None if too few."""
+    if not are_enough(len(values), independent):
+        return None
+    widening = _Z**2 / independent
+    middle = (0.99 + widening / 2) / (1 + widening)
+    half = math.sqrt(0.99 * 0.01 * widening + widening**2 / 4) / (1 + widening)
+    ordered = sorted(values)
+    return percentile(ordered, 100 * (middle - half)), percentile(ordered, 100 * (middle + half))
+
+
+def p99_ratio_interval(
+    arm: Sequence[float], baseline: Sequence[float], independent: int | None = None
+) -> Interval | None:
     """For the p99 of `arm` over that of `baseline`, in order of arrival. None if too few."""
-    if len(arm) < FEWEST_FOR_P99:
+    if not are_enough(len(arm), independent):
         return None
     ratios = map(operator.truediv, _resampled_p99s(arm), _resampled_p99s(baseline))
     return _interval(ratios, percentile(arm, 99) / percentile(baseline, 99))

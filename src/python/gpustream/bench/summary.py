@@ -6,33 +6,43 @@ import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpustream.bench import stats
+from gpustream.bench import backlog, stats
 from gpustream.bench.arm_result import ArmResult
 from gpustream.bench.arms import Arm
-from gpustream.bench.players import GRACE_NS, Trace
-from gpustream.bench.traffic import Window
+from gpustream.bench.backlog import Played
 
-# A queue that is empty for less of the time grows, or drains too seldom for a window to show it.
-_OVERLOADED_FROM_BUSY_SHARE = 0.95
 _SLICES_PER_WINDOW = 8
 
-_Played = list[tuple[Window, Trace]]
 
-
-def summarize(
-    load: str, windows: Sequence[Window], traces: Mapping[Arm, Sequence[Trace]]
-) -> list[ArmResult]:
+def summarize(load: str, played: Mapping[Arm, Played]) -> list[ArmResult]:
     """The results of a load's arms, two of which are "alone" and "background"."""
-    played = {arm.name: list(zip(windows, each, strict=True)) for arm, each in traces.items()}
-    baselines = played["alone"], played["background"]
-    return [_result(arm, load, played[arm.name], *baselines) for arm in traces if arm.urgent]
+    by_name = {arm.name: arm for arm in played}
+    alone, background = by_name["alone"], played[by_name["background"]]
+    baseline = result(alone, load, played[alone], None, background)
+    return [
+        baseline if arm is alone else result(arm, load, each, baseline, background)
+        for arm, each in played.items()
+        if arm.urgent
+    ]
 
 
-def _result(arm: Arm, load: str, played: _Played, alone: _Played, background: _Played) -> ArmResult:
+def result(
+    arm: Arm, load: str, played: Played, alone: ArmResult | None, background: Played
+) -> ArmResult:
+    """An arm's figures. Without `alone`, it is its own baseline."""
     assert arm.urgent
-    latencies, baseline = _latencies_us(played), _latencies_us(alone)
-    unfinished, overloaded = _unfinished(played), _is_overloaded(played)
-    p99_us, is_steady = stats.percentile(latencies, 99), not (overloaded or _is_overloaded(alone))
+    requests, overloaded = backlog.spans(played), backlog.is_overloaded(played)
+    latencies = [(end - arrival) / 1000 for arrival, end in requests]
+    independent = stats.count_independent(len(requests), backlog.count_busy_periods(requests))
+    p99_us = stats.percentile(latencies, 99)
+    interval = None if overloaded else stats.p99_interval(latencies, independent)
+    if alone is None:
+        ratio_interval = interval and (1.0, 1.0)
+    elif interval and alone.p99_us_interval:
+        fewest = min(independent, alone.independent_samples or 0)
+        ratio_interval = stats.p99_ratio_interval(latencies, alone.latencies_us, fewest)
+    else:
+        ratio_interval = None
     unhindered = list(_steps_done(background))
     steps = list(_steps_done(played)) if arm.background else [0.0] * len(unhindered)
     delays = [ns / 1000 for _, trace in played for ns in trace.launch_delays_ns]
@@ -44,12 +54,12 @@ def _result(arm: Arm, load: str, played: _Played, alone: _Played, background: _P
         p50_us=stats.percentile(latencies, 50),
         p99_us=p99_us,
         max_us=max(latencies),
-        p99_ratio=p99_us / stats.percentile(baseline, 99),
-        p99_ratio_interval=stats.p99_ratio_interval(latencies, baseline) if is_steady else None,
+        p99_ratio=p99_us / alone.p99_us if alone else 1.0,
+        p99_ratio_interval=ratio_interval,
         background_throughput_ratio=sum(steps) / sum(unhindered),
         background_throughput_ratio_interval=stats.sum_ratio_interval(steps, unhindered),
         overloaded=overloaded,
-        unfinished=unfinished,
+        unfinished=backlog.count_unfinished(played),
         launch_delay_p99_us=stats.percentile(delays or [0.0], 99),
         gil_wait_p50_us=stats.percentile(gil_waits, 50) if gil_waits else None,
         gil_wait_p99_us=stats.percentile(gil_waits, 99) if gil_waits else None,
@@ -58,35 +68,13 @@ def _result(arm: Arm, load: str, played: _Played, alone: _Played, background: _P
         background_priority=arm.background.priority if arm.background else None,
         background_sm_count=arm.background.sm_count if arm.background else None,
         latencies_us=tuple(latencies),
+        p99_us_interval=interval,
+        independent_samples=independent,
+        pace_depth=arm.pace_depth,
     )
 
 
-def _spans_ns(window: Window, trace: Trace) -> Iterator[tuple[int, int]]:
-    """Each request's arrival, and when it finished or was given up."""
-    ends = itertools.chain(trace.finishes_ns, itertools.repeat(window.length_ns + GRACE_NS))
-    return zip(window.arrivals_ns, ends, strict=False)
-
-
-def _latencies_us(played: _Played) -> list[float]:
-    return [(end - arrival) / 1000 for each in played for arrival, end in _spans_ns(*each)]
-
-
-def _unfinished(played: _Played) -> int:
-    return sum(len(window.arrivals_ns) - len(trace.finishes_ns) for window, trace in played)
-
-
-def _is_overloaded(played: _Played) -> bool:
-    busy_ns = total_ns = 0
-    for window, trace in played:
-        free_from_ns = 0
-        for arrival_ns, end_ns in _spans_ns(window, trace):
-            busy_ns += end_ns - max(arrival_ns, free_from_ns)
-            free_from_ns = end_ns
-        total_ns += window.length_ns
-    return _unfinished(played) > 0 or busy_ns >= _OVERLOADED_FROM_BUSY_SHARE * total_ns
-
-
-def _steps_done(played: _Played) -> Iterator[float]:
+def _steps_done(played: Played) -> Iterator[float]:
     """The background's progress in each slice of each window."""
     for window, trace in played:
         edges = (window.length_ns * i / _SLICES_PER_WINDOW for i in range(_SLICES_PER_WINDOW + 1))

@@ -14,6 +14,8 @@ from typing import Any
 from gpustream._util import files
 from gpustream._util.wording import quote
 from gpustream.bench.arrivals_file import LONGEST_S, MOST_REQUESTS, NS_PER_S, read_arrivals
+from gpustream.bench.report import Note
+from gpustream.bench.ticks import Tick, find_tick
 from gpustream.errors import InputError
 
 DEFAULT_RATE = 200.0
@@ -56,6 +58,7 @@ class Traffic:
         duration_s = _checked("the duration", duration_s, _SHORTEST_S, LONGEST_S, "seconds")
         self.file: str | None = None
         self._recorded_ns: list[int] = []
+        self._tick: Tick | None = None
         if arrivals in ("poisson", "uniform"):
             self.kind, self.duration_s = str(arrivals), duration_s or default_duration_s
         elif rate is not None:
@@ -73,10 +76,25 @@ class Traffic:
     def repeats(self) -> int:
         return max(2, math.ceil(self.duration_s / _LONGEST_WINDOW_S))
 
-    def windows(self) -> list[Window]:
-        """All of the traffic, cut into one window a repeat."""
+    @property
+    def notes(self) -> list[Note]:
+        if not (tick := self._tick):
+            return []
+        how = "evenly, as each holds about as many" if tick.is_even else "at random"
+        message = (
+            f"The file's times are rounded to {tick.length_ns / NS_PER_S:g} s, so the requests of "
+            f"each tick were spread over it {how}, with seed {self.seed}. Bursts within a tick "
+            "are lost; log finer times to keep them."
+        )
+        return [Note("coarse-times", message)]
+
+    def windows(self, fresh: int = 0) -> list[Window]:
+        """All of the traffic, cut into one window a repeat.
+
+        Each `fresh` above 0 gives other traffic of the same kind, unless that is a file's.
+        """
         duration_ns = round(self.duration_s * NS_PER_S)
-        times = self._recorded_ns or self._generate(duration_ns)
+        times = self._recorded_ns or self._generate(duration_ns, fresh)
         if not times:
             raise InputError(
                 f"no request arrives in {self.duration_s:g} s at {self.rate:g} a second; "
@@ -97,23 +115,31 @@ class Traffic:
             "duration_s": self.duration_s,
             "seed": self.seed,
             "repeats": self.repeats,
+            "spread_over_s": self._tick and self._tick.length_ns / NS_PER_S,
         }
 
     def _take_recording(self, times_ns: list[int], duration_s: float | None) -> None:
-        span_s = times_ns[-1] / NS_PER_S
-        mean_gap_s = span_s / max(1, len(times_ns) - 1)
-        self.duration_s = duration_s or max(_SHORTEST_S, span_s + mean_gap_s)
+        end_ns = times_ns[-1] + times_ns[-1] // max(1, len(times_ns) - 1)
+        self._tick = find_tick(times_ns)
+        if self._tick:
+            end_ns = times_ns[-1] + self._tick.length_ns
+            times_ns = self._tick.spread(times_ns, self.seed)
+        self.duration_s = duration_s or max(_SHORTEST_S, end_ns / NS_PER_S)
+        times_ns = times_ns[: bisect.bisect_left(times_ns, round(self.duration_s * NS_PER_S))]
+        if not times_ns:
+            raise InputError(f"{self.file}: no request arrives in the first {self.duration_s:g} s")
         self.rate = len(times_ns) / self.duration_s
         self._recorded_ns = times_ns
 
-    def _generate(self, duration_ns: int) -> list[int]:
+    def _generate(self, duration_ns: int, fresh: int) -> list[int]:
         assert self.rate is not None
         mean_gap_ns = NS_PER_S / self.rate
+        # Of the generator's methods, Python promises to keep only random() the same.
+        draw = random.Random(f"{self.seed}/{fresh}" if fresh else self.seed).random
         if self.kind == "uniform":
-            times = (index * mean_gap_ns for index in itertools.count())
+            phase = draw() if fresh else 0
+            times = ((index + phase) * mean_gap_ns for index in itertools.count())
         else:
-            # Of the generator's methods, Python promises to keep only random() the same.
-            draw = random.Random(self.seed).random
             gaps = (-math.log(1 - draw()) * mean_gap_ns for _ in itertools.count())
             times = (time for time in itertools.accumulate(gaps))
         return list(itertools.takewhile(duration_ns.__gt__, map(round, times)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib.util
 import math
 import re
@@ -14,12 +13,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import gpustream
-from gpustream._util.wording import counted, did_you_mean, quote, visible
-from gpustream.cli import options, output, workloads
+from gpustream._util.wording import did_you_mean, quote
+from gpustream.cli import bench_text, options, output, workloads
 from gpustream.errors import InputError
 
 if TYPE_CHECKING:
-    from gpustream.bench import ArmResult, Report
+    from gpustream.bench.gates import Objective
+    from gpustream.config import ReadConfig
 
 _CUPY_PAIR = "gpustream.bench.matmul"
 
@@ -40,6 +40,14 @@ def command(
             "--sweep", help="Add the other loads and every priority level: 12 minutes on a GPU."
         ),
     ] = False,
+    load: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The built-in background.  [default: compute-100us]"),
+    ] = None,
+    pace_depth: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Steps that a paced background queues.  [default: 2]"),
+    ] = None,
     rate: Annotated[
         float | None, typer.Option(metavar="N", help="Requests a second.  [default: 200]")
     ] = None,
@@ -66,13 +74,18 @@ def command(
         float | None,
         typer.Option(metavar="RATIO", help="Fail unless p99 is surely at most this, over alone."),
     ] = None,
+    max_p99_ms: Annotated[
+        float | None,
+        typer.Option(metavar="MS", help="Fail unless p99 is surely at most this long."),
+    ] = None,
     min_throughput_ratio: Annotated[
         float | None,
         typer.Option(metavar="RATIO", help="Fail unless the background surely keeps this much."),
     ] = None,
     arm: Annotated[
-        str, typer.Option(metavar="NAME", help="The arm that the two thresholds apply to.")
-    ] = "priority",
+        str | None,
+        typer.Option(metavar="NAME", help="The arm that thresholds apply to.  [default: priority]"),
+    ] = None,
     plot: Annotated[
         str | None, typer.Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")
     ] = None,
@@ -83,11 +96,12 @@ def command(
     Requests run on the most urgent device while the least urgent one saturates the card. It takes
     about a minute and a half on a GPU.
     """
-    from gpustream import bench
+    from gpustream.bench.experiment import Experiment
     from gpustream.bench.plot import plot_format
-    from gpustream.bench.verdict import gate
+    from gpustream.bench.runner import measure
 
-    _check_gate(arm, max_p99_ratio, min_throughput_ratio)
+    objective = _objective(max_p99_ratio, min_throughput_ratio, max_p99_ms)
+    _check_arm(arm, objective)
     if plot is not None:
         plot_format(plot)
     if config == arrivals == "-":
@@ -98,13 +112,15 @@ def command(
     with contextlib.redirect_stdout(sys.stderr):
         request = workloads.load_workload("--urgent", urgent)
         step = workloads.load_workload("--background", background)
+        read = _read(config)
         with (
-            _open(config, simulate, sms) as runtime,
             _progress_bar() as progress,
+            gpustream.Runtime(
+                read, simulate=simulate or None, sms=options.parse_sms(sms)
+            ) as runtime,
             workloads.explained("the workload") if request or step else contextlib.nullcontext(),
         ):
-            report = bench.run(
-                runtime,
+            experiment = Experiment(
                 urgent=request,
                 background=step,
                 sweep=sweep,
@@ -113,31 +129,44 @@ def command(
                 duration_s=duration,
                 seed=seed,
                 progress=progress,
+                load=load,
+                pace_depth=read.pace_depth if pace_depth is None else pace_depth,
             )
+            report = measure(runtime, experiment, arm, objective)
 
-    is_gated = max_p99_ratio is not None or min_throughput_ratio is not None
-    outcome = gate(report, arm, max_p99_ratio, min_throughput_ratio) if is_gated else None
     if as_json:
-        output.print_json({**report.to_json(), "gate": outcome and dataclasses.asdict(outcome)})
+        output.print_json(report.to_json())
     else:
-        _print(report)
-        if outcome:
-            output.print_wrapped(f"{'PASS' if outcome.passed else 'FAIL'} {arm}: {outcome.reason}.")
+        bench_text.print_report(report)
     if plot is not None:
         report.plot(plot)
-    raise typer.Exit(output.EXIT_FAILED if outcome and not outcome.passed else output.EXIT_OK)
+    failed = report.gate and not report.gate.passed
+    raise typer.Exit(output.EXIT_FAILED if failed else output.EXIT_OK)
 
 
-def _check_gate(arm: str, max_p99_ratio: float | None, min_throughput_ratio: float | None) -> None:
-    from gpustream.bench.arms import NAMES
+def _objective(
+    max_p99_ratio: float | None, min_throughput_ratio: float | None, max_p99_ms: float | None
+) -> Objective | None:
+    from gpustream.bench.gates import Objective
 
-    if arm not in NAMES and not re.fullmatch(r"level(0|-\d+)", arm):
-        known = f"{', '.join(NAMES)} or a level of --sweep such as level-2"
-        raise InputError(f"--arm is {known}, not {quote(arm)}{did_you_mean(arm, NAMES)}")
     if max_p99_ratio is not None and not 0 < max_p99_ratio < math.inf:
         raise InputError(f"--max-p99-ratio is a ratio such as 1.05, not {max_p99_ratio:g}")
+    if max_p99_ms is not None and not 0 < max_p99_ms < math.inf:
+        raise InputError(f"--max-p99-ms is a time above 0 such as 2.5, not {max_p99_ms:g}")
     if min_throughput_ratio is not None and not 0 <= min_throughput_ratio <= 1:
         raise InputError(f"--min-throughput-ratio is from 0 to 1, not {min_throughput_ratio:g}")
+    objective = Objective(max_p99_ratio, min_throughput_ratio, max_p99_ms)
+    return None if objective == Objective() else objective
+
+
+def _check_arm(arm: str | None, objective: Objective | None) -> None:
+    from gpustream.bench.arms import NAMES
+
+    if arm is not None and arm not in NAMES and not re.fullmatch(r"level(0|-\d+)", arm):
+        known = f"{', '.join(NAMES)} or a level of --sweep such as level-2"
+        raise InputError(f"--arm is {known}, not {quote(arm)}{did_you_mean(arm, NAMES)}")
+    if arm == "alone" and objective and objective.min_throughput_ratio:
+        raise InputError("the alone arm has no background, so --min-throughput-ratio cannot be met")
 
 
 def _cupy_pair(other: str | None, simulate: list[str] | None) -> tuple[str, str]:
@@ -152,15 +181,14 @@ def _cupy_pair(other: str | None, simulate: list[str] | None) -> tuple[str, str]
     return f"{_CUPY_PAIR}:urgent", f"{_CUPY_PAIR}:background"
 
 
-def _open(
-    config: str | None, simulate: list[str] | None, sms: list[str] | None
-) -> gpustream.Runtime:
+def _read(config: str | None) -> ReadConfig:
+    from gpustream.config import read_config
+
     pair = [
         gpustream.Slice(priority="high", grow=True, name="urgent"),
         gpustream.Slice(grow=True, name="background"),
     ]
-    described = pair if config is None else config
-    return gpustream.Runtime(described, simulate=simulate or None, sms=options.parse_sms(sms))
+    return read_config(pair if config is None else config)
 
 
 @contextlib.contextmanager
@@ -178,54 +206,3 @@ def _progress_bar() -> Iterator[Callable[[float, str], None] | None]:
     ) as bar:
         task = bar.add_task("", total=1)
         yield lambda done, what: bar.update(task, completed=done, description=what, refresh=True)
-
-
-def _print(report: Report) -> None:
-    gpu, traffic, devices = report.gpu, report.traffic, report.devices
-    if report.simulated:
-        output.print_text("SIMULATED: these figures are a model's, not a GPU's.")
-    output.print_text(
-        f"{visible(gpu['name'])}{' (simulated)' * report.simulated}, {gpu['sm_count']} SMs, "
-        f"CUDA {gpu['driver_cuda_version']} driver\n"
-        f"Requests on {devices['urgent']}, background on {devices['background']}\n"
-        f"{counted(report.arms[0].samples, 'sample')} an arm: "
-        f"{visible(traffic['file'] or traffic['arrivals'])} arrivals, "
-        f"{traffic['rate_per_s']:,.6g} a second "
-        f"for {traffic['duration_s']:.6g} s, in {traffic['repeats']} repeats"
-    )
-    has_gil = report.arms[0].gil_wait_p99_us is not None
-    headers = ["arm", "setup", "p50 ms", "p99 ms", "max ms", "p99 / alone (95%)", "background kept"]
-    for load, arms in report.loads.items():
-        output.print_text(f"\nLoad: {load}")
-        output.print_table(
-            headers + ["GIL wait p99 ms"] * has_gil, (_row(arm, has_gil) for arm in arms.values())
-        )
-    output.print_text()
-    for left in report.left_out:
-        output.print_wrapped(f"Left out {left.name or left.load}: {left.reason}.")
-    for note in report.notes:
-        output.print_wrapped(f"Note: {note.message}")
-    output.print_wrapped(report.verdict)
-
-
-def _row(arm: ArmResult, has_gil: bool) -> list[str]:
-    if arm.background_priority is None:
-        setup = "no background"
-    elif arm.name == "partition":
-        setup = f"{arm.urgent_sm_count} : {arm.background_sm_count} SMs"
-    else:
-        setup = f"priority {arm.urgent_priority} : {arm.background_priority}"
-    if arm.overloaded:
-        doubt = " (overloaded)"
-    elif arm.name == "alone":
-        doubt = ""
-    else:
-        doubt = " ({:.2f}-{:.2f})".format(*i) if (i := arm.p99_ratio_interval) else " (uncertain)"
-    return [
-        arm.name,
-        setup,
-        *(f"{us / 1000:.3f}" for us in (arm.p50_us, arm.p99_us, arm.max_us)),
-        f"{arm.p99_ratio:.2f}{doubt}",
-        "-" if arm.background_priority is None else f"{arm.background_throughput_ratio:.0%}",
-        *[f"{(arm.gil_wait_p99_us or 0) / 1000:.3f}"] * has_gil,
-    ]

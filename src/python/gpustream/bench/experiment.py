@@ -1,0 +1,66 @@
+"""What is to be measured: the work, the traffic and the options, checked."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gpustream._util.limits import MAX_PACE_DEPTH
+from gpustream._util.wording import did_you_mean, quote
+from gpustream.bench.loads import LOADS, WIDE
+from gpustream.bench.players import Workload
+from gpustream.bench.traffic import Traffic
+from gpustream.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """The arguments of `bench.run`."""
+
+    urgent: Workload | None = None
+    background: Workload | None = None
+    sweep: bool = False
+    arrivals: str | os.PathLike[str] = "poisson"
+    rate: float | None = None
+    duration_s: float | None = None
+    seed: int = 0
+    progress: Callable[[float, str], object] | None = None
+    load: str | None = None
+    pace_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, workload in (("urgent", self.urgent), ("background", self.background)):
+            if workload is not None and not callable(workload):
+                raise InputError(f"{name} must be a function of a device, not {quote(workload)}")
+        if (depth := self.pace_depth) is not None and not (
+            isinstance(depth, numbers.Integral) and 1 <= depth <= MAX_PACE_DEPTH
+        ):
+            raise InputError(
+                f"the pacing depth is a whole number from 1 to {MAX_PACE_DEPTH:,}, "
+                f"not {quote(depth)}"
+            )
+        if self.load is not None:
+            self._check_load(self.load)
+
+    def loads(self) -> Sequence[str]:
+        if self.background:
+            return ["own"]
+        if self.load or not self.sweep:
+            return [self.load or LOADS[0]]
+        return [load for load in LOADS if not (self.urgent and load == WIDE)]
+
+    def traffic(self, default_duration_s: float) -> Traffic:
+        return Traffic(self.arrivals, self.rate, self.duration_s, self.seed, default_duration_s)
+
+    def _check_load(self, load: str) -> None:
+        if self.background:
+            raise InputError("a load is a built-in background; give that or your own, not both")
+        if load not in LOADS:
+            hint = did_you_mean(str(load), LOADS)
+            raise InputError(f"the loads are {', '.join(LOADS)}, not {quote(load)}{hint}")
+        if self.urgent and load == WIDE:
+            raise InputError(
+                f"{WIDE} differs from {LOADS[0]} only in its request, and you gave your own"
+            )
