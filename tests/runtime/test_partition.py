@@ -1,4 +1,5 @@
-from concurrent.futures import ThreadPoolExecutor, wait
+import contextlib
+import threading
 
 import pytest
 from hypothesis import example, given, settings
@@ -49,11 +50,15 @@ def test_a_partition_outlasts_its_work_and_waits_without_the_gil(open_simulated)
     runtime = open_simulated([Slice("8MiB", sms=8)], simulate=host)
     last_reference = [resources_of(runtime[0]).context]
     kernels = core.load_kernels(resources_of(runtime[0]).card.context)
-    with ThreadPoolExecutor(1) as thread, host.hold():
+    with contextlib.ExitStack() as held:
+        held.enter_context(host.hold())
         kernels.spin(runtime[0].stream, 1)
         runtime.close()
-        dropping = thread.submit(last_reference.clear)
-        assert not wait([dropping], timeout=0.05).done
+        assert "green_contexts" in host.live_handles()
+        ended = []
+        threading.Timer(0.05, lambda: (ended.append(True), held.close())).start()
+        last_reference.clear()  # here: without a GIL, the thread that made an object destroys it
+        assert ended
     assert "green_contexts" not in host.live_handles()
 
 

@@ -1,3 +1,4 @@
+#include <pybind11/eval.h>
 #include <pybind11/stl.h>
 
 #include "bindings/objects.hpp"
@@ -17,21 +18,38 @@ std::size_t ToSize(py::handle nbytes) {
   throw OutOfMemoryError("a size of 2**63 - 1 bytes or more cannot be allocated");
 }
 
+// A free that was put off may have been taken up by another thread just now.
+void FinishFreesInFlight() {
+  if (IsDeferredRunningElsewhere()) {
+    const WithoutGil released;
+    // Not for good: a task runs Python code, which may need a lock that this thread holds.
+    const Deadline enough = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+    WaitUntil([&] {
+      return !IsDeferredRunningElsewhere() || std::chrono::steady_clock::now() >= enough;
+    });
+  }
+  // Without a GIL an object goes back to the thread that made it, which destroys it when it next
+  // runs Python code.
+  if constexpr (!kHasGil) py::eval("None", py::dict());
+}
+
 [[gnu::noinline]] Allocation AllocateSlowly(Allocator& allocator, std::size_t size,
                                             const std::shared_ptr<GpuStream>& stream) {
-  RunDeferred();  // which may free blocks
-  const bool frees_in_flight = IsDeferredRunningElsewhere();
-  const WithoutGil released;
-  try {
+  const auto allocate = [&] {
+    const WithoutGil released;
     return allocator.Allocate(size, stream);
+  };
+  RunDeferred();  // which may free blocks
+  const std::size_t in_use_bytes = allocator.Stats().in_use_bytes;
+  std::exception_ptr refusal;
+  try {
+    return allocate();
   } catch (const OutOfMemoryError&) {
-    if (!frees_in_flight) throw;
+    refusal = std::current_exception();
   }
-  // Not for good: a task runs Python code, which may need a lock that this thread holds.
-  const Deadline enough = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
-  WaitUntil(
-      [&] { return !IsDeferredRunningElsewhere() || std::chrono::steady_clock::now() >= enough; });
-  return allocator.Allocate(size, stream);
+  FinishFreesInFlight();
+  if (allocator.Stats().in_use_bytes >= in_use_bytes) std::rethrow_exception(refusal);
+  return allocate();
 }
 
 py::object AllocateOn(py::handle self, std::size_t size, const std::shared_ptr<GpuStream>& stream) {
