@@ -75,6 +75,24 @@ def decode_text(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise if saving is sure to fail. Ask before the long work whose result it will hold."""
+    name, folder = os.fspath(path), Path(path).parent
+    try:
+        if not folder.is_dir():
+            raise OSError(f"there is no folder {folder}")
+        if Path(path).is_dir() or name.endswith(os.sep):
+            raise OSError("it is a folder")
+        if not Path(path).exists():
+            if not os.access(Path(path).resolve().parent, os.W_OK):
+                raise OSError("its folder is read-only")
+        elif not (os.access(path, os.W_OK) and Path(path).stat().st_mode & 0o222):
+            raise OSError("it is read-only")
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{name}: cannot be written: {cause}") from None
+
+
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace `path` ("-" is stdout), so that a failure leaves the old content whole.
 

@@ -73,6 +73,11 @@ class Arm:
         return [device for device in (self.urgent, self.background) if device]
 
 
+def refusal_reason(error: Exception) -> str:
+    """Why a partition cannot be had, as a clause."""
+    return str(error).removesuffix(" Upgrade it, or leave out sms.").rstrip(".")
+
+
 class Arms:
     """The arms for a Runtime's most and least urgent devices on one GPU.
 
@@ -211,8 +216,7 @@ class Arms:
             ahead = self._streams(self.urgent, own, high)
             behind = self._streams(self.background, rest, low)
         except (ConfigError, ConflictError, DriverError) as error:
-            reason = str(error).removesuffix(" Upgrade it, or leave out sms.").rstrip(".")
-            self.left_out.append(LeftOut("partition", None, reason))
+            self.left_out.append(LeftOut("partition", None, refusal_reason(error)))
             return []
         return [self._arm("partition", ahead, behind)]
 

@@ -1,7 +1,9 @@
-"""Percentiles, and 95% intervals for ratios between two arms.
+"""Percentiles, and 95% intervals for them and for ratios between two arms.
 
 Arms see the same arrivals, and neighbouring requests queue behind each other. So the bootstrap
-resamples runs of consecutive samples, and takes the same runs from both arms.
+resamples runs of consecutive samples, and takes the same runs from both arms. It cannot see queues
+that are longer than any in the run, so the intervals also allow for how much an arm queues.
+benchmarks/interval_coverage.py measures how often they hold the truth.
 """
 
 from __future__ import annotations
@@ -17,9 +19,12 @@ Interval = tuple[float, float]
 
 #: With fewer, the p99 rests on under five requests, and its interval misses too often.
 FEWEST_FOR_P99 = 500
-FEWEST_INDEPENDENT = 250
+#: With fewer, it rests on a single long queue.
+FEWEST_INDEPENDENT = 150
 
 _Z = 1.96
+# The slowest requests come in longer runs than requests at large do, by about this factor.
+_TAIL_CLUSTERING = 2
 _BLOCKS = 50
 _RESAMPLES = 1000
 
@@ -40,39 +45,56 @@ def are_enough(samples: int, independent: int | None) -> bool:
 
 
 def p99_interval(values: Sequence[float], independent: int) -> Interval | None:
-    """For the p99 of `values`: two of them, with ranks by Wilson's interval. None if too few."""
+    """For the p99 of `values`, or None if they are too few.
+
+    It spans Wilson's interval for the rank, and that for an exponential tail, which a queue has.
+    """
     if not are_enough(len(values), independent):
         return None
-    widening = _Z**2 / independent
+    ordered, widening = sorted(values), _Z**2 / independent
     middle = (0.99 + widening / 2) / (1 + widening)
     half = math.sqrt(0.99 * 0.01 * widening + widening**2 / 4) / (1 + widening)
-    ordered = sorted(values)
-    return percentile(ordered, 100 * (middle - half)), percentile(ordered, 100 * (middle + half))
+    low, high = (percentile(ordered, 100 * share) for share in (middle - half, middle + half))
+    p99 = percentile(ordered, 99)
+    scale = (p99 - percentile(ordered, 90)) / math.log(10)
+    margin = _Z * scale * math.sqrt(_TAIL_CLUSTERING / (0.01 * independent))
+    return max(ordered[0], min(low, p99 - margin)), max(high, p99 + margin)
 
 
 def p99_ratio_interval(
-    arm: Sequence[float], baseline: Sequence[float], independent: int | None = None
+    arm: Sequence[float],
+    baseline: Sequence[float],
+    independent: tuple[int | None, int | None] = (None, None),
 ) -> Interval | None:
-    """For the p99 of `arm` over that of `baseline`, in order of arrival. None if too few."""
-    if not are_enough(len(arm), independent):
+    """For the p99 of `arm` over that of `baseline`, in order of arrival. None if too few.
+
+    `independent` is what the samples of each are worth.
+    """
+    if not all(are_enough(len(arm), each) for each in independent):
         return None
-    ratios = map(operator.truediv, _resampled_p99s(arm), _resampled_p99s(baseline))
-    return _interval(ratios, percentile(arm, 99) / percentile(baseline, 99))
+    ratios = sorted(map(operator.truediv, _resampled_p99s(arm), _resampled_p99s(baseline)))
+    estimate = percentile(arm, 99) / percentile(baseline, 99)
+    low, high = min(estimate, percentile(ratios, 2.5)), max(estimate, percentile(ratios, 97.5))
+    # The side that queues more has more of its tail unseen, so the interval grows in its direction.
+    ours, theirs = (each or len(arm) for each in independent)
+    growth = (high / low) ** (math.sqrt(max(ours, theirs) / min(ours, theirs)) - 1)
+    return (low, high * growth) if ours < theirs else (low / growth, high)
 
 
 def sum_ratio_interval(arm: Sequence[float], baseline: Sequence[float]) -> Interval:
-    """For the sum of `arm` over that of `baseline`, each in order of time."""
-    ratios = map(operator.truediv, _resampled_sums(arm), _resampled_sums(baseline))
-    return _interval(ratios, sum(arm) / sum(baseline))
+    """For the sum of `arm` over that of `baseline`, each in order of time: Student's, on blocks."""
+    ratio = sum(arm) / sum(baseline)
+    residuals = [0.0] * min(len(arm), _BLOCKS)
+    for ours, theirs, block in zip(arm, baseline, _block_numbers(len(arm)), strict=True):
+        residuals[block] += ours - ratio * theirs
+    freedom = len(residuals) - 1
+    error = math.hypot(*residuals) * math.sqrt(len(residuals) / freedom) / sum(baseline)
+    margin = error * (_Z + 2.4 / freedom + 3 / freedom**2)
+    return max(0.0, ratio - margin), ratio + margin
 
 
 def _rank(count: int, percent: float) -> int:
     return max(1, math.ceil(count * percent / 100))
-
-
-def _interval(resampled: Iterable[float], estimate: float) -> Interval:
-    ordered = sorted(resampled)
-    return min(estimate, percentile(ordered, 2.5)), max(estimate, percentile(ordered, 97.5))
 
 
 def _block_numbers(count: int) -> list[int]:
@@ -100,10 +122,3 @@ def _resampled_p99s(values: Sequence[float]) -> Iterator[float]:
             if slower < 0:
                 yield value
                 break
-
-
-def _resampled_sums(values: Sequence[float]) -> Iterator[float]:
-    sums = [0.0] * min(len(values), _BLOCKS)
-    for value, block in zip(values, _block_numbers(len(values)), strict=True):
-        sums[block] += value
-    return (sum(map(operator.mul, weights, sums)) for weights in _draws(len(sums)))

@@ -38,9 +38,9 @@ def result(
     interval = None if overloaded else stats.p99_interval(latencies, independent)
     if alone is None:
         ratio_interval = interval and (1.0, 1.0)
-    elif interval and alone.p99_us_interval:
-        fewest = min(independent, alone.independent_samples or 0)
-        ratio_interval = stats.p99_ratio_interval(latencies, alone.latencies_us, fewest)
+    elif interval and not alone.overloaded:
+        worth = independent, alone.independent_samples
+        ratio_interval = stats.p99_ratio_interval(latencies, alone.latencies_us, worth)
     else:
         ratio_interval = None
     unhindered = list(_steps_done(background))

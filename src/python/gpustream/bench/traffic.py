@@ -58,6 +58,8 @@ class Traffic:
         duration_s = _checked("the duration", duration_s, _SHORTEST_S, LONGEST_S, "seconds")
         self.file: str | None = None
         self._recorded_ns: list[int] = []
+        self._held_back_ns: list[int] = []
+        self._is_duration_given = duration_s is not None
         self._tick: Tick | None = None
         if arrivals in ("poisson", "uniform"):
             self.kind, self.duration_s = str(arrivals), duration_s or default_duration_s
@@ -88,13 +90,32 @@ class Traffic:
         )
         return [Note("coarse-times", message)]
 
+    def hold_back_half(self) -> None:
+        """Keep the second half of a file for fresh traffic."""
+        if times := self._recorded_ns:
+            self.duration_s /= 2
+            half_ns = round(self.duration_s * NS_PER_S)
+            self._recorded_ns = [time for time in times if time < half_ns]
+            self._held_back_ns = [time - half_ns for time in times if time >= half_ns]
+            if not (self._recorded_ns and self._held_back_ns):
+                raise InputError(
+                    f"{self.file}: a tuning searches on the first {self.duration_s:g} s and "
+                    "confirms on as many more, and one of those halves has no request"
+                )
+
+    def lengthen_to(self, requests: int) -> None:
+        """Make room for about so many, unless the duration was given or is a file's."""
+        if self.rate and not (self._is_duration_given or self.file):
+            self.duration_s = min(LONGEST_S, max(self.duration_s, math.ceil(requests / self.rate)))
+
     def windows(self, fresh: int = 0) -> list[Window]:
         """All of the traffic, cut into one window a repeat.
 
-        Each `fresh` above 0 gives other traffic of the same kind, unless that is a file's.
+        Each `fresh` above 0 gives other traffic of the same kind or, of a file, what was held back.
         """
         duration_ns = round(self.duration_s * NS_PER_S)
-        times = self._recorded_ns or self._generate(duration_ns, fresh)
+        recorded_ns = self._held_back_ns if fresh else self._recorded_ns
+        times = recorded_ns or self._generate(duration_ns, fresh)
         if not times:
             raise InputError(
                 f"no request arrives in {self.duration_s:g} s at {self.rate:g} a second; "

@@ -82,8 +82,8 @@ def _effect(arms: _Arms) -> _Effect:
         return _Effect.HELPS if equal.p99_us > _MARGIN * priority.p99_us else _Effect.WITHIN_NOISE
     if equal.p99_ratio_interval[1] <= _MARGIN:
         return _Effect.NOTHING_TO_FIX
-    fewest = min(equal.independent_samples or 0, priority.independent_samples or 0)
-    interval = stats.p99_ratio_interval(equal.latencies_us, priority.latencies_us, fewest)
+    worth = equal.independent_samples, priority.independent_samples
+    interval = stats.p99_ratio_interval(equal.latencies_us, priority.latencies_us, worth)
     assert interval
     low, high = interval
     if low > 1 and equal.p99_us > _MARGIN * priority.p99_us:
@@ -118,7 +118,7 @@ def _about_several_loads(loads: Mapping[str, _Arms]) -> str:
     undecided = [load for load, effect in effects.items() if effect in _UNDECIDED]
     rest = [load for load in loads if load not in helped + undecided]
     groups = (("helps", helped), ("will not help you", rest), ("is inconclusive", undecided))
-    clauses = ", and ".join(f"{says} under {_listed(names)}" for says, names in groups if names)
+    clauses = ", and ".join(f"{says} under {listed(names)}" for says, names in groups if names)
     worst = max((arms["priority"] for arms in loads.values()), key=lambda arm: arm.p99_ratio)
     return f"priority {clauses}; at its worst, under {worst.load}, {outcome(worst)}"
 
@@ -128,11 +128,11 @@ def _about_the_aim(report: Report, objective: Objective | None) -> str:
     aim += " under every load" * (len(report.loads) > 1)
     gates = [gate(report, name, objective or AIM) for name in _LEVERS]
     if meeting := [each.arm for each in gates if each.passed]:
-        return f"{_listed(meeting)} meet{'s' * (len(meeting) == 1)} {aim}"
+        return f"{listed(meeting)} meet{'s' * (len(meeting) == 1)} {aim}"
     return f"no arm is shown to meet {aim}"
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
@@ -141,7 +141,7 @@ def caveats(report: Report) -> Iterator[Note]:
 
     def titles(arms: Iterable[ArmResult]) -> str:
         named = [f"{a.name} ({a.load})" if len(report.loads) > 1 else a.name for a in arms]
-        return _listed(named) if named else ""
+        return listed(named) if named else ""
 
     def matters(arm: ArmResult, delay_us: float | None) -> bool:
         return (delay_us or 0) > (_MARGIN - 1) * report.loads[arm.load]["alone"].p99_us

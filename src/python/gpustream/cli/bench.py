@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import gpustream
-from gpustream._util.wording import did_you_mean, quote
+from gpustream._util import files
+from gpustream._util.wording import did_you_mean, quote, visible
 from gpustream.cli import bench_text, options, output, workloads
 from gpustream.errors import InputError
 
@@ -86,6 +87,16 @@ def command(
         str | None,
         typer.Option(metavar="NAME", help="The arm that thresholds apply to.  [default: priority]"),
     ] = None,
+    tune: Annotated[
+        bool,
+        typer.Option(
+            "--tune",
+            help="Find the setting that meets the thresholds and keeps the most throughput.",
+        ),
+    ] = False,
+    write: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Save what --tune finds as a Slices file.")
+    ] = None,
     plot: Annotated[
         str | None, typer.Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")
     ] = None,
@@ -96,12 +107,14 @@ def command(
     Requests run on the most urgent device while the least urgent one saturates the card. It takes
     about a minute and a half on a GPU.
     """
+    from gpustream.bench import slices_file, tuning
     from gpustream.bench.experiment import Experiment
     from gpustream.bench.plot import plot_format
     from gpustream.bench.runner import measure
 
     objective = _objective(max_p99_ratio, min_throughput_ratio, max_p99_ms)
     _check_arm(arm, objective)
+    _check_tuning(tune, write, {"--sweep": sweep, "--arm": arm, "--sms": sms})
     if plot is not None:
         plot_format(plot)
     if config == arrivals == "-":
@@ -113,10 +126,11 @@ def command(
         request = workloads.load_workload("--urgent", urgent)
         step = workloads.load_workload("--background", background)
         read = _read(config)
+        opened = slices_file.without_sm_counts(read) if tune else read
         with (
             _progress_bar() as progress,
             gpustream.Runtime(
-                read, simulate=simulate or None, sms=options.parse_sms(sms)
+                opened, simulate=simulate or None, sms=options.parse_sms(sms)
             ) as runtime,
             workloads.explained("the workload") if request or step else contextlib.nullcontext(),
         ):
@@ -130,17 +144,25 @@ def command(
                 seed=seed,
                 progress=progress,
                 load=load,
-                pace_depth=read.pace_depth if pace_depth is None else pace_depth,
+                pace_depth=pace_depth if tune or pace_depth is not None else read.pace_depth,
             )
-            report = measure(runtime, experiment, arm, objective)
+            slices = () if write is None else slices_file.starting_slices(read, runtime)
+            if tune:
+                report = tuning.tune(runtime, experiment, objective)
+            else:
+                report = measure(runtime, experiment, arm, objective)
 
     if as_json:
         output.print_json(report.to_json())
     else:
         bench_text.print_report(report)
+    failed = report.gate and not report.gate.passed
+    if write is not None and failed:
+        output.print_warning(f"{visible(write)} was not written, as there is no winner")
+    elif write is not None:
+        files.write_atomically(write, slices_file.tuned_toml(slices, report).encode())
     if plot is not None:
         report.plot(plot)
-    failed = report.gate and not report.gate.passed
     raise typer.Exit(output.EXIT_FAILED if failed else output.EXIT_OK)
 
 
@@ -167,6 +189,17 @@ def _check_arm(arm: str | None, objective: Objective | None) -> None:
         raise InputError(f"--arm is {known}, not {quote(arm)}{did_you_mean(arm, NAMES)}")
     if arm == "alone" and objective and objective.min_throughput_ratio:
         raise InputError("the alone arm has no background, so --min-throughput-ratio cannot be met")
+
+
+def _check_tuning(tune: bool, write: str | None, clashing: dict[str, object]) -> None:
+    if tune and (given := [flag for flag, value in clashing.items() if value]):
+        raise InputError(f"--tune chooses the settings for one load, so leave out {given[0]}")
+    if write is not None and not tune:
+        raise InputError("--write saves what --tune finds; add --tune")
+    if write == "-":
+        raise InputError("--write takes the name of a file, as the report goes to stdout")
+    if write is not None:
+        files.check_writable(write)
 
 
 def _cupy_pair(other: str | None, simulate: list[str] | None) -> tuple[str, str]:

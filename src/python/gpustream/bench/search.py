@@ -1,0 +1,163 @@
+"""Which settings a tuning tries, and which it picks. Nothing here touches a GPU.
+
+A setting shields requests more than another if it has as much priority, as many SMs and as short a
+queue. More shielding is taken to lower the p99 and the throughput both, so each trial rules out
+the settings on one side of it. Those with a partition are never compared with those without.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gpustream.bench.arm_result import ArmResult
+from gpustream.bench.arms import DEFAULT_PACE_DEPTH, Setting
+from gpustream.bench.gates import Objective, hold
+
+PACE_DEPTHS = (1, 2, 4, 8)
+# With two baselines, and three runs a confirmation, that is at most 27 runs.
+MOST_TRIALS = 16
+MOST_CONFIRMATIONS = 3
+
+# A gain in throughput that is not worth a trial, or a more involved setting.
+_TIE = 1.005
+
+
+def all_settings(
+    sm_counts: Sequence[int], depths: Sequence[int], has_levels: bool
+) -> list[Setting]:
+    """Of two streams' priorities only the order counts. Pacing needs requests to come first."""
+    ways = [(False, None), *((True, depth) for depth in (None, *depths) if has_levels)]
+    return [Setting(first, sms, depth) for sms in (None, *sm_counts) for first, depth in ways]
+
+
+@dataclass
+class Search:
+    """`measure` plays the same traffic to any setting, and gives None if it cannot be had.
+
+    `confirm` plays fresh traffic.
+    """
+
+    settings: Sequence[Setting]
+    objective: Objective
+    measure: Callable[[Setting], ArmResult | None]
+    confirm: Callable[[Setting], ArmResult]
+    tried: dict[Setting, ArmResult] = field(default_factory=dict)
+    retried: dict[Setting, ArmResult] = field(default_factory=dict)
+    _unavailable: set[Setting] = field(default_factory=set)
+
+    def find_winner(self) -> Setting | None:
+        """The best setting that meets the objective twice. One that fails reopens the search."""
+        while len(self.retried) < MOST_CONFIRMATIONS:
+            self.explore()
+            if (best := self._best()) is None:
+                return None
+            self.retried[best] = self.confirm(best)
+            if self.passed(best):
+                return best
+        return None
+
+    def explore(self) -> None:
+        while len(self.tried) < MOST_TRIALS and (setting := self._next()):
+            if (result := self.measure(setting)) is None:
+                self._unavailable.add(setting)
+            else:
+                self.tried[setting] = result
+
+    def passed(self, setting: Setting) -> bool:
+        return _meets(self.latest(setting), self.objective)
+
+    def latest(self, setting: Setting) -> ArmResult:
+        return self.retried.get(setting) or self.tried[setting]
+
+    def closest(self) -> Setting:
+        """Of the trials that failed, the one whose worst figure misses by the least."""
+        failed = [setting for setting in self.tried if not self.passed(setting)]
+        return min(failed or self.tried, key=lambda setting: self._shortfall(self.latest(setting)))
+
+    def is_on_frontier(self, setting: Setting) -> bool:
+        def figures(arm: ArmResult) -> tuple[float, float]:
+            return round(arm.p99_ratio, 2), -round(arm.background_throughput_ratio, 2)
+
+        own = figures(self.tried[setting])
+        others = (figures(arm) for arm in self.tried.values() if not arm.overloaded)
+        return not self.tried[setting].overloaded and not any(
+            other != own and other[0] <= own[0] and other[1] <= own[1] for other in others
+        )
+
+    def undecided(self) -> list[Setting]:
+        """The settings that could still be better than the best so far."""
+        # In a partition, priority costs the background nothing more.
+        has_levels = any(setting.has_priority for setting in self.settings)
+        left = [
+            setting
+            for setting in self.settings
+            if (setting.has_priority or not (setting.sms and has_levels))
+            and setting not in self.tried
+            and not any((setting.sms or 0) >= (each.sms or 0) for each in self._unavailable)
+        ]
+        latency = dataclasses.replace(self.objective, min_throughput_ratio=None)
+        best = max((self._kept(each) for each in self.tried if self.passed(each)), default=0.0)
+        needed = max(best * _TIE, self.objective.min_throughput_ratio or 0.0)
+        for setting in self.tried:
+            is_late = not _meets(self.latest(setting), latency)
+            if is_late:
+                left = [each for each in left if not _shields(setting, each)]
+            if self.passed(setting) or (self._kept(setting) < needed and not setting.pace_depth):
+                left = [each for each in left if not _shields(each, setting)]
+            elif self._kept(setting) < needed:
+                # With more SMs requests end sooner, so a paced background may gain.
+                left = [e for e in left if not (e.sms == setting.sms and _shields(e, setting))]
+        return left
+
+    def _next(self) -> Setting | None:
+        # Whatever the others show, a reader wants to see these.
+        for setting in (Setting(), Setting(False), Setting(pace_depth=DEFAULT_PACE_DEPTH)):
+            if setting in self.settings and setting not in self.tried:
+                return setting
+        left = self.undecided()
+        pool = [each for each in left if not each.sms]
+        pool = pool or [each for each in left if not each.pace_depth] or left
+
+        def surely_decided(setting: Setting) -> int:
+            above = sum(_shields(each, setting) for each in pool)
+            return min(above, sum(_shields(setting, each) for each in pool))
+
+        return max(pool, key=surely_decided, default=None)
+
+    def _best(self) -> Setting | None:
+        passing = [setting for setting in self.tried if self.passed(setting)]
+        most = max(map(self._kept, passing), default=0.0)
+        return min(
+            (setting for setting in passing if self._kept(setting) * _TIE >= most),
+            key=lambda each: (bool(each.sms), bool(each.pace_depth), self.tried[each].p99_us),
+            default=None,
+        )
+
+    def _kept(self, setting: Setting) -> float:
+        return self.tried[setting].background_throughput_ratio
+
+    def _shortfall(self, arm: ArmResult) -> tuple[bool, float, float]:
+        limits, kept = self.objective, arm.background_throughput_ratio
+        misses = (
+            arm.p99_ratio / (limits.max_p99_ratio or math.inf),
+            arm.p99_us / 1000 / (limits.max_p99_ms or math.inf),
+            (limits.min_throughput_ratio or 0.0) / max(kept, 1e-9),
+        )
+        return arm.overloaded, round(max(1.0, *misses), 2), -kept
+
+
+def _meets(arm: ArmResult, objective: Objective) -> bool:
+    return all(holds for holds, _ in hold([arm], objective))
+
+
+def _shields(one: Setting, other: Setting) -> bool:
+    """Whether `one` shields requests at least as much."""
+    return (
+        bool(one.sms) == bool(other.sms)
+        and (one.sms or 0) >= (other.sms or 0)
+        and one.has_priority >= other.has_priority
+        and (one.pace_depth or math.inf) <= (other.pace_depth or math.inf)
+    )
