@@ -28,7 +28,7 @@ class Poller {
     const std::lock_guard lock(mutex_);
     if (!running_) std::thread([this] { Run(); }).detach();
     running_ = true;
-    by_next_poll_.emplace(now, Watched{std::move(waits), key, now});
+    young_.emplace(now, Watched{std::move(waits), key, now});
     changed_.notify_one();
   }
 
@@ -42,6 +42,9 @@ class Poller {
     Time since;
   };
 
+  using ByNextPoll = std::multimap<Time, Watched>;
+
+  static constexpr Interval kYouth = std::chrono::milliseconds(30);
   static constexpr int kAgeOverInterval = 32;
   static constexpr Interval kShortest = std::chrono::microseconds(20);
   static constexpr Interval kLongest = std::chrono::milliseconds(1);
@@ -51,22 +54,31 @@ class Poller {
 
   void Run() noexcept {
     std::unique_lock lock(mutex_);
-    while (changed_.wait_for(lock, kIdleLife, [this] { return !by_next_poll_.empty(); })) {
-      const Time due = by_next_poll_.begin()->first;
-      const Time now = std::chrono::steady_clock::now();
-      if (now < due) {
-        changed_.wait_until(lock, due);
-        continue;
-      }
-      auto next = by_next_poll_.extract(by_next_poll_.begin());
-      lock.unlock();
-      const bool goes_on = PollOnce(next.mapped());
-      lock.lock();
-      if (!goes_on) continue;
-      next.key() = now + IntervalAt(now - next.mapped().since);
-      by_next_poll_.insert(std::move(next));
+    const auto has_waits = [this] { return !young_.empty() || !old_.empty(); };
+    while (changed_.wait_for(lock, kIdleLife, has_waits)) {
+      PollFirstIfDue(young_, lock);
+      PollFirstIfDue(old_, lock);
+      const Time due = std::min(FirstDue(young_), FirstDue(old_));
+      if (has_waits() && std::chrono::steady_clock::now() < due) changed_.wait_until(lock, due);
     }
     running_ = false;
+  }
+
+  static Time FirstDue(const ByNextPoll& waits) {
+    return waits.empty() ? Time::max() : waits.begin()->first;
+  }
+
+  void PollFirstIfDue(ByNextPoll& waits, std::unique_lock<std::mutex>& lock) {
+    const Time now = std::chrono::steady_clock::now();
+    if (now < FirstDue(waits)) return;
+    auto next = waits.extract(waits.begin());
+    lock.unlock();
+    const bool goes_on = PollOnce(next.mapped());
+    lock.lock();
+    if (!goes_on) return;
+    const Interval age = now - next.mapped().since;
+    next.key() = now + IntervalAt(age);
+    (age < kYouth ? young_ : old_).insert(std::move(next));
   }
 
   static bool PollOnce(const Watched& watched) {
@@ -75,13 +87,15 @@ class Poller {
   }
 
   Interval IntervalAt(Interval age) const {
-    const Interval longest = std::max(kLongest, kLongestPerWait * std::ssize(by_next_poll_));
+    const Interval longest = std::max(kLongest, kLongestPerWait * std::ssize(old_));
     return std::clamp(age / kAgeOverInterval, kShortest, longest);
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::multimap<Time, Watched> by_next_poll_;
+  // They take turns, so that a backlog of old waits does not hold up a new one.
+  ByNextPoll young_;
+  ByNextPoll old_;
   bool running_ = false;
 };
 
