@@ -102,8 +102,8 @@ class Search:
         best = max((self._kept(each) for each in self.tried if self.passed(each)), default=0.0)
         needed = max(best * _TIE, self.objective.min_throughput_ratio or 0.0)
         for setting in self.tried:
-            is_late = not _meets(self.latest(setting), latency)
-            if is_late:
+            # Without a partition, depths are few, and a deeper queue is sometimes the quicker.
+            if setting.sms and not _meets(self.latest(setting), latency):
                 left = [each for each in left if not _shields(setting, each)]
             if self.passed(setting) or (self._kept(setting) < needed and not setting.pace_depth):
                 left = [each for each in left if not _shields(each, setting)]
