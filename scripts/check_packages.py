@@ -34,7 +34,59 @@ SUPPORTED = [f"python3.{minor}" for minor in (10, 11, 12, 13, 14, 15, "14t")]
 PROGRAM = """
 import asyncio, sys, sysconfig, gpustream
 
-async def check_python(python: str, sdist: Path, is_first: bool) -> None:
+async def main():
+    with gpustream.Runtime(sys.argv[1], simulate="h100-80gb") as runtime:
+        runtime[0].allocate(8).fill(1)
+        await runtime[0].stream.record()
+
+asyncio.run(main())
+assert gpustream._core.CAN_NAME_STREAMS
+assert not (sysconfig.get_config_var("Py_GIL_DISABLED") and sys._is_gil_enabled())
+"""
+
+
+def without_cuda() -> dict[str, str]:
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA", "LD_", "PYTHON"))}
+    folders = env["PATH"].split(os.pathsep)
+    return env | {"PATH": os.pathsep.join(f for f in folders if not Path(f, "nvcc").exists())}
+
+
+def run(*command: object, cwd: Path = ROOT) -> None:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, cwd=cwd, env=without_cuda(), capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
+
+
+def oldest_requirements() -> list[str]:
+    project = (ROOT / "pyproject.toml").read_text()
+    listed = re.search(r"^dependencies = \[(.*?)\]", project, re.MULTILINE | re.DOTALL)
+    assert listed
+    return [pin.replace(">=", "==", 1) for pin in re.findall(r'"(.*?)"', listed[1])]
+
+
+def check(python: str, what: str, source: object, folder: Path, oldest: bool) -> None:
+    venv = folder / f"venv-{what}"
+    run(python, "-m", "venv", venv)
+    ages = {"newest": [source]} | ({"oldest": oldest_requirements()} if oldest else {})
+    for age, packages in ages.items():
+        run(venv / "bin/pip", "install", *packages, cwd=folder)
+        for arguments in MAIN_JOB:
+            run(venv / "bin/gpustream", *arguments.split(), cwd=folder)
+        run(venv / "bin/python", "-c", PROGRAM, CONFIG, cwd=folder)
+        print(f"ok: {python}, {what}, {age} requirements", flush=True)
+
+
+def build_wheel(python: str, sdist: Path, folder: Path) -> Path:
+    run(python, "-m", "venv", folder / "builder")
+    run(folder / "builder/bin/pip", "wheel", "--no-deps", "--wheel-dir", folder / "plain", sdist)
+    (plain,) = (folder / "plain").glob("*.whl")
+    run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", folder / "repaired", plain)
+    (wheel,) = (folder / "repaired").glob("*manylinux*.whl")
+    return Path(shutil.copy(wheel, DIST))
+
+
+def check_python(python: str, sdist: Path, is_first: bool) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for example in (ROOT / "examples").glob("*.pbtxt"):
