@@ -38,7 +38,7 @@ def as_graph(
         tokens = torch.zeros(1, TOKENS, dtype=torch.long, device="cuda")
         for _ in range(3):  # loads the kernels, which a capture cannot
             model(tokens, use_cache=False)
-        # On the device's own stream, so that the graph keeps to its SMs if it has a partition.
+        # On the device's own stream: a graph keeps the priority that it was captured at.
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             scores: torch.Tensor = model(tokens, use_cache=False).logits[0, -1]
 

@@ -110,7 +110,8 @@ std::size_t FindSlot(std::span<void* const> table, const char* method, const cha
 
 bool FindNativeTable(Pieces& pieces, std::size_t size) {
   const auto* current = static_cast<std::atomic<void*>*>(FindSymbol(kCurrentAllocator));
-  if (current == nullptr || size == 0 || (pieces.native.self = *current) == nullptr) return false;
+  pieces.native.self = current == nullptr ? nullptr : current->load();
+  if (pieces.native.self == nullptr || size == 0) return false;
   void** head = *static_cast<void***>(pieces.native.self) - kTableHead;
   const auto* type = static_cast<const std::type_info*>(head[1]);
   Dl_info info{};
@@ -186,7 +187,7 @@ bool FindMethods(Pieces& pieces) {
   const auto take = [&]<typename Method>(Method& method, std::size_t slot) {
     if (slot == 0) return false;
     method = reinterpret_cast<Method>(pieces.table[slot]);
-    pieces.slots[&method] = slot;
+    pieces.slots[static_cast<const void*>(&method)] = slot;
     return true;
   };
   const auto find = [&](auto& method, const char* name) {
@@ -262,7 +263,7 @@ void Replace(const Methods& hooks) {
   auto& table = *new std::vector<void*>(pieces.table);
   const auto put = [&](auto... members) {
     const auto one = [&](auto member) {
-      const auto slot = pieces.slots.find(&(pieces.native.*member));
+      const auto slot = pieces.slots.find(static_cast<const void*>(&(pieces.native.*member)));
       if (hooks.*member == nullptr || slot == pieces.slots.end()) return;
       table[slot->second] = reinterpret_cast<void*>(hooks.*member);
     };
