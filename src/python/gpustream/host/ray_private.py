@@ -31,7 +31,7 @@ def around_each_task(begin: Callable[[], None], end: Callable[[], None]) -> None
     """Ray sets CUDA_VISIBLE_DEVICES before each task and actor, and resets it after a task.
 
     An error there would end the worker and tell the caller nothing. So one from `begin` is kept
-    until Ray sets the process's title, just before the function, and is then the task's own.
+    until Ray marks the task's log, just before its function, and is then the task's own.
     """
     utils, worker = import_ray("ray._private.utils"), import_ray("ray._private.worker")
     refusals: list[Error] = []
@@ -47,12 +47,12 @@ def around_each_task(begin: Callable[[], None], end: Callable[[], None]) -> None
         if refusals:
             raise refusals.pop()
 
-    for module, name, step in [
+    for owner, name, step in [
         (utils, "set_visible_accelerator_ids", try_to_begin),
-        (worker, "_changeproctitle", raise_refusal),
+        (worker.Worker, "record_task_log_start", raise_refusal),
         (utils, "reset_visible_accelerator_env_vars", end),
     ]:
-        setattr(module, name, _followed_by(getattr(module, name), step))
+        setattr(owner, name, _followed_by(getattr(owner, name), step))
 
 
 def run_the_jobs_own_hook() -> None:
