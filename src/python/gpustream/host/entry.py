@@ -23,13 +23,14 @@ class Entry:
     def __init__(self) -> None:
         self.id = _new_id()
         self._file: core.UnsharedFile | None = None
+        self._encoded: tuple[tuple[str, Record], bytes] | None = None
 
     def write(self, ledger: Ledger, record: Record) -> None:
         """Make the file say `record`, under this id. It is made again if it has gone."""
         if self._file is None or not self._is_listed(ledger):
             self._create(ledger, record)
             return
-        file, data = self._file.fileno(), dataclasses.replace(record, id=self.id).encode()
+        file, data = self._file.fileno(), self._encode(record)
         if os.pread(file, RECORD_BYTES, 0) != data:
             _write_whole(file, data)
         found = os.fstat(file)
@@ -53,6 +54,12 @@ class Entry:
             self._file.close()
         self._file = None
 
+    def _encode(self, record: Record) -> bytes:
+        """Most ticks change nothing."""
+        if self._encoded is None or self._encoded[0] != (self.id, record):
+            self._encoded = (self.id, record), dataclasses.replace(record, id=self.id).encode()
+        return self._encoded[1]
+
     def _is_listed(self, ledger: Ledger) -> bool:
         if self._file is None:
             return False
@@ -67,7 +74,7 @@ class Entry:
             self.remove(ledger)
             with contextlib.suppress(FileExistsError):
                 self._file = ledger.open(self.id, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-                file, data = self._file.fileno(), dataclasses.replace(record, id=self.id).encode()
+                file, data = self._file.fileno(), self._encode(record)
                 try:
                     _write_whole(file, data.ljust(_FILE_BYTES))
                     os.fchmod(file, _MODE)
