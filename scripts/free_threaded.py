@@ -3,8 +3,8 @@
     python scripts/free_threaded.py [--soak] [PYTEST_ARGUMENTS...]
 
 It uses python3.14t from the path, or else fetches conda-forge's with micromamba. With neither it
-says so and succeeds. By default it runs the tests that use the core from threads. `--soak` runs
-the whole suite, and then the races under ThreadSanitizer.
+says so and succeeds. It runs the suite of `make test`, or with `--soak` the races, long and short,
+under ThreadSanitizer.
 """
 
 from __future__ import annotations
@@ -18,15 +18,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / "build/free-threaded"
 PYTHON = HOME / "venv/bin/python"
-QUICK = "not tensorflow and not soak and not hardware"
-THREADED = ["tests/runtime", "tests/memory", "tests/interop", "tests/bench/test_pacing.py"]
-# One thread's work, and most of those folders' time.
-UNTHREADED = [
-    "--ignore=tests/runtime/test_faults.py",
-    "--ignore=tests/memory/test_benchmark.py",
-    "--deselect=tests/runtime/test_process.py::test_objects_can_go_in_any_order",
-    "--deselect=tests/runtime/test_process.py::test_opening_and_closing_leaves_memory_flat",
-]
+SANITIZED = HOME / "sanitized"
+QUICK = "not tensorflow and not ray and not soak and not hardware"
 RACES = ["tests/runtime/test_races.py"]
 
 
@@ -54,19 +47,21 @@ def make_environment(interpreter: Path) -> None:
     stamp = HOME / "venv/created"
     if not stamp.exists() or stamp.stat().st_mtime < (ROOT / "pyproject.toml").stat().st_mtime:
         run(interpreter, "-m", "venv", HOME / "venv")
-        pip("--group", "build", "--group", "free-threaded")
+        pip("--group", "build", "--group", "test")
         stamp.touch()
 
 
-def install(sanitizer: str = "") -> None:
+def install(sanitizer: str, *destination: object) -> None:
     """With assertions, and little optimization, which halves the time of the build."""
+    level = "-O0" if sanitizer else "-Og"
     settings = [
         f"build-dir={HOME / (sanitizer or 'plain')}",
         "cmake.build-type=Debug",
-        "cmake.define.CMAKE_CXX_FLAGS_DEBUG=-Og",
+        f"cmake.define.CMAKE_CXX_FLAGS_DEBUG={level}",
         f"cmake.define.GPUSTREAM_SANITIZE={sanitizer}",
     ]
-    pip("--no-build-isolation", *(f"--config-settings={each}" for each in settings), ".")
+    options = [f"--config-settings={each}" for each in settings]
+    pip("--no-build-isolation", *options, *destination, "." if sanitizer else ".[plot]")
 
 
 def under_thread_sanitizer() -> dict[str, str]:
@@ -75,7 +70,11 @@ def under_thread_sanitizer() -> dict[str, str]:
     library = subprocess.run(ask, capture_output=True, text=True, check=True).stdout.strip()
     # What the C library does for the interpreter is ordered by locks that the sanitizer cannot see.
     options = "halt_on_error=1 ignore_interceptors_accesses=1"
-    return os.environ | {"LD_PRELOAD": library, "TSAN_OPTIONS": options}
+    return os.environ | {
+        "LD_PRELOAD": library,
+        "TSAN_OPTIONS": options,
+        "PYTHONPATH": str(SANITIZED),
+    }
 
 
 def main(arguments: list[str]) -> None:
@@ -84,16 +83,15 @@ def main(arguments: list[str]) -> None:
         return
     os.environ["PATH"] = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
     make_environment(interpreter)
-    install()
     pytest = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
-    in_parallel = [*pytest, "--numprocesses", "auto", "-m", QUICK]
     if arguments[:1] != ["--soak"]:
-        run(*in_parallel, *(arguments or THREADED + UNTHREADED))
+        install("")
+        run(*pytest, "--numprocesses", "auto", "-m", QUICK, *arguments)
         return
-    run(*in_parallel, *arguments[1:])
-    install("thread")
+    install("thread", "--no-compile", "--upgrade", "--target", SANITIZED)
     # Without capture, since a report ends the process.
-    run(*pytest, "--capture=no", "--timeout=3600", *RACES, env=under_thread_sanitizer())
+    options = ["--capture=no", "--timeout=3600", *RACES, *arguments[1:]]
+    run(*pytest, *options, env=under_thread_sanitizer())
 
 
 if __name__ == "__main__":
