@@ -38,6 +38,16 @@ def test_the_kernels_assemble_and_can_fill_an_sm(assemblers, architecture, tmp_p
         assert max(registers) <= 65536 // 2048
 
 
+def test_only_one_thread_of_a_block_reads_the_timer():
+    timed = [kernel for kernel in PTX.split(".entry")[1:] if "%globaltimer" in kernel]
+    assert len(timed) == 2
+    for kernel in timed:
+        skip = r"(%\w+), %tid\.x;\s+setp\.ne\.u32 %p, \1, 0;\s+@%p bra MEET;.*MEET:"
+        for_the_others = re.sub(skip, "", kernel, flags=re.DOTALL)
+        assert "%globaltimer" not in for_the_others
+        assert "barrier.sync 0;" in for_the_others
+
+
 @pytest.mark.parametrize(
     ("ptx", "cause"),
     [

@@ -29,7 +29,7 @@ class Kernels {
   // How many blocks of any of these kernels fill one SM.
   unsigned blocks_per_sm() const noexcept { return blocks_per_sm_; }
 
-  // Compute-bound: each block does arithmetic for `block_duration`.
+  // Each block holds its place on an SM for `block_duration`, and touches no memory.
   void Spin(GpuStream& stream, std::uint64_t blocks, std::chrono::nanoseconds block_duration) const;
 
   // Bandwidth-bound: copies on the SMs, kBandwidthBlockBytes a block. The addresses and the size

@@ -10,35 +10,32 @@ inline constexpr char kPtx[] = R"ptx(
 .target sm_70
 .address_size 64
 
-// Every thread does arithmetic for duration_ns.
+// Each block keeps its place for duration_ns. Thread 0 watches the timer while the rest wait at a
+// barrier. A scheduler need not be fair: warps that each timed themselves could run one after the
+// other, and the block would last several times as long.
 .visible .entry gpustream_spin(.param .u64 duration_ns)
 {
   .reg .pred %p;
-  .reg .u32 %step;
+  .reg .u32 %thread;
   .reg .u64 %duration, %start, %elapsed, %rounds;
-  .reg .f32 %x;
 
+  mov.u32 %thread, %tid.x;
+  setp.ne.u32 %p, %thread, 0;
+  @%p bra MEET;
   ld.param.u64 %duration, [duration_ns];
-  // A round outlasts 16 ns, so this bound is reached only if the timer stands still.
-  shr.u64 %rounds, %duration, 4;
-  mov.u32 %step, %tid.x;
-  cvt.rn.f32.u32 %x, %step;
+  // A round outlasts 1 ns, so this bound is reached only if the timer stands still.
+  mov.u64 %rounds, %duration;
   mov.u64 %start, %globaltimer;
-ROUND:
-  mov.u32 %step, 0;
-STEP:
-  fma.rn.f32 %x, %x, 0f3F000000, 0f3F800000;
-  add.u32 %step, %step, 1;
-  setp.lt.u32 %p, %step, 32;
-  @%p bra STEP;
+WATCH:
   mov.u64 %elapsed, %globaltimer;
   sub.u64 %elapsed, %elapsed, %start;
   setp.lt.u64 %p, %elapsed, %duration;
   setp.ne.and.u64 %p, %rounds, 0, %p;
-  // Always true, but it keeps the compiler from dropping the arithmetic.
-  setp.ge.and.f32 %p, %x, 0f00000000, %p;
   sub.u64 %rounds, %rounds, 1;
-  @%p bra ROUND;
+  @%p bra WATCH;
+MEET:
+  // Not bar.sync, which needs the threads of a warp to arrive together.
+  barrier.sync 0;
   ret;
 }
 
@@ -77,23 +74,23 @@ NEXT:
 }
 
 // out[block] = the SM that runs the block. The block then keeps its place for linger_ns, so that
-// later blocks go to other SMs.
+// later blocks go to other SMs. It keeps the time as gpustream_spin does.
 .visible .entry gpustream_record_sm_ids(.param .u64 out, .param .u64 linger_ns)
 {
   .reg .pred %p;
   .reg .u32 %index, %sm;
   .reg .u64 %address, %duration, %start, %elapsed, %rounds;
 
+  mov.u32 %index, %tid.x;
+  setp.ne.u32 %p, %index, 0;
+  @%p bra MEET;
   ld.param.u64 %address, [out];
   ld.param.u64 %duration, [linger_ns];
   cvta.to.global.u64 %address, %address;
   mov.u32 %index, %ctaid.x;
   mad.wide.u32 %address, %index, 4, %address;
   mov.u32 %sm, %smid;
-  mov.u32 %index, %tid.x;
-  setp.eq.u32 %p, %index, 0;
-  @%p st.global.u32 [%address], %sm;
-  // A round outlasts 1 ns, so this bound is reached only if the timer stands still.
+  st.global.u32 [%address], %sm;
   mov.u64 %rounds, %duration;
   mov.u64 %start, %globaltimer;
 LINGER:
@@ -103,6 +100,8 @@ LINGER:
   setp.ne.and.u64 %p, %rounds, 0, %p;
   sub.u64 %rounds, %rounds, 1;
   @%p bra LINGER;
+MEET:
+  barrier.sync 0;
   ret;
 }
 )ptx";
