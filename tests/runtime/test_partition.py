@@ -84,14 +84,14 @@ def test_no_sm_is_lost_whether_or_not_a_remainder_can_join_groups(
 
 def test_a_remainder_that_stands_alone_is_still_kept_from_survivors(open_simulated):
     host = fresh_host(driver_version=13010)
-    with pytest.raises(gpustream.ConfigError, match="cannot give 128 SMs"):
-        open_simulated([Slice("8MiB", sms=128)], simulate=host)
+    with pytest.raises(gpustream.ConfigError, match=r"cannot give 64 \+ 64 SMs"):
+        open_simulated([Slice("8MiB", sms=64), Slice("8MiB", sms=64)], simulate=host)
     with open_simulated([Slice("8MiB", sms=64)], simulate=host) as runtime:
         survivor, old_sms = runtime[0].stream, sm_ids(runtime[0])
     with open_simulated([Slice("8MiB", sms=32)], simulate=host) as runtime:
         assert not old_sms & sm_ids(runtime[0])
     with pytest.raises(gpustream.ConflictError, match="64 still belong to"):
-        open_simulated([Slice("8MiB", sms=32), Slice("8MiB")], simulate=host)
+        open_simulated([Slice("8MiB", sms=64), Slice("8MiB")], simulate=host)
     survivor.close()
     runtime = open_simulated([Slice("8MiB", sms=32), Slice("8MiB")], simulate=host)
     assert [device.sm_count for device in runtime] == [32, 100]
@@ -116,6 +116,28 @@ def test_a_new_partition_avoids_one_that_survives(open_simulated):
         open_simulated([Slice("8MiB", sms=96)], simulate=host)
     survivor.close()
     open_simulated([Slice("8MiB", sms=96)], simulate=host).close()
+    assert leaks(host) == {}
+
+
+def test_one_sized_partition_is_one_split_at_its_size(open_simulated):
+    host = fresh_host()
+    # The model forms only 15 groups of 8, so 128 SMs cannot be merged from those.
+    runtime = open_simulated([Slice("8MiB", sms=121), Slice("8MiB")], simulate=host)
+    assert [len(sm_ids(device)) for device in runtime] == [128, 4]
+    assert host.call_counts()["cuDevResourceGenerateDesc"] == 2  # no trial of a merge
+
+
+def test_runtimes_can_follow_each_other_while_each_leaves_a_survivor(open_simulated):
+    host, survivor, old_sms = fresh_host(), None, set()
+    for _ in range(8):
+        with open_simulated([Slice("8MiB", sms=32), Slice("8MiB")], simulate=host) as runtime:
+            own, rest = map(sm_ids, runtime)
+            assert len(own) == 32
+            assert len(own | rest | old_sms) == len(own) + len(rest) + len(old_sms)
+            if survivor:
+                survivor.close()
+            survivor, old_sms = runtime[0].stream, own
+    survivor.close()
     assert leaks(host) == {}
 
 

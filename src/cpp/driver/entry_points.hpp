@@ -60,6 +60,7 @@
   X(MemUnmap, 10020)                             \
   X(MemSetAccess, 10020)                         \
   X(DeviceGetDevResource, 12040)                 \
+  X(GreenCtxGetDevResource, 12040)               \
   X(DevSmResourceSplitByCount, 12040)            \
   X(DevResourceGenerateDesc, 12040)              \
   X(GreenCtxCreate, 12040)                       \
