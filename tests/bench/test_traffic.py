@@ -119,7 +119,7 @@ def test_files_as_people_save_them(saved, content):
         ("time_ms\n5\n1,250\n", "line 3: the comma in '1,250' may mark thousands"),
         ("12:00:00\n45809.5\n", "line 2: '45809.5' has another form"),
         ("2025-13-01T12:00:00\n", "line 1: .* is not a time"),
-        ("1748779200000\n", "too large for seconds"),
+        ("174877920000\n", "too large for seconds"),
         ("0\n5000\n", "span 5,000 s, and the limit is 3,600"),
         ("3\n1\n4\n1\n5\n2\n", "line 2: the times go down about as often as up"),
         (b"\x89PNG\r\n", "byte 0 is not utf-8 text"),

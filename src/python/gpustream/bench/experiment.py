@@ -29,6 +29,8 @@ class Experiment:
     progress: Callable[[float, str], object] | None = None
     load: str | None = None
     pace_depth: int | None = None
+    time_column: str | None = None
+    time_unit: str | None = None
 
     def __post_init__(self) -> None:
         for name, workload in (("urgent", self.urgent), ("background", self.background)):
@@ -52,7 +54,15 @@ class Experiment:
         return [load for load in LOADS if not (self.urgent and load == WIDE)]
 
     def traffic(self, default_duration_s: float) -> Traffic:
-        return Traffic(self.arrivals, self.rate, self.duration_s, self.seed, default_duration_s)
+        return Traffic(
+            self.arrivals,
+            self.rate,
+            self.duration_s,
+            self.seed,
+            default_duration_s,
+            self.time_column,
+            self.time_unit,
+        )
 
     def _check_load(self, load: str) -> None:
         if self.background:

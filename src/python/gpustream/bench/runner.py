@@ -45,6 +45,8 @@ def run(
     progress: Callable[[float, str], object] | None = None,
     load: str | None = None,
     pace_depth: int | None = None,
+    time_column: str | None = None,
+    time_unit: str | None = None,
 ) -> Report:
     """Time requests on the most urgent device while the least urgent one on its GPU is kept busy.
 
@@ -55,7 +57,8 @@ def run(
     at `rate` a second (200, or less if `urgent` would then be busy over a fifth of the time).
     `load` names the built-in background, and `pace_depth` (2) is the paced arm's depth. `sweep`
     adds every priority level and, without `load`, the other built-in loads. `progress` is called
-    between timed stretches with the share that is done and what runs next.
+    between timed stretches with the share that is done and what runs next. `time_column` and
+    `time_unit` settle how a file is read.
     """
     experiment = Experiment(
         urgent=urgent,
@@ -68,6 +71,8 @@ def run(
         progress=progress,
         load=load,
         pace_depth=pace_depth,
+        time_column=time_column,
+        time_unit=time_unit,
     )
     return measure(runtime, experiment)
 

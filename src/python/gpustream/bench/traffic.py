@@ -48,6 +48,8 @@ class Traffic:
         duration_s: float | None,
         seed: int,
         default_duration_s: float = DEFAULT_DURATION_S,
+        time_column: str | None = None,
+        time_unit: str | None = None,
     ) -> None:
         if not isinstance(seed, numbers.Integral) or seed < 0:
             raise InputError(f"the seed must be a whole number from 0, not {quote(seed)}")
@@ -62,12 +64,15 @@ class Traffic:
         self._is_duration_given = duration_s is not None
         self._tick: Tick | None = None
         if arrivals in ("poisson", "uniform"):
+            if time_column is not None or time_unit is not None:
+                raise InputError("--time-column and --time-unit are for a file; give --arrivals")
             self.kind, self.duration_s = str(arrivals), duration_s or default_duration_s
         elif rate is not None:
             raise InputError("a file of arrivals sets the rate; give one or the other")
         else:
             self.kind, self.file = "file", files.source_name(arrivals)
-            self._take_recording(read_arrivals(arrivals, duration_s), duration_s)
+            times_ns = read_arrivals(arrivals, duration_s, time_column, time_unit)
+            self._take_recording(times_ns, duration_s)
         if (self.rate or DEFAULT_RATE) * self.duration_s > MOST_REQUESTS + 0.5:
             raise InputError(
                 f"that is more than the limit of {MOST_REQUESTS:,} requests an arm; "

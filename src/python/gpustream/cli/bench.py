@@ -57,8 +57,14 @@ def command(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Of the Poisson arrivals.")] = 0,
     arrivals: Annotated[
-        str, typer.Option(metavar="FILE", help="A file of times in seconds, uniform, or poisson.")
+        str, typer.Option(metavar="FILE", help="A file of times or a log, uniform, or poisson.")
     ] = "poisson",
+    time_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The file's column of times, or its number.")
+    ] = None,
+    time_unit: Annotated[
+        str | None, typer.Option(metavar="UNIT", help="Of its numbers: ns, us, ms, s, min, h or d.")
+    ] = None,
     urgent: Annotated[
         str | None,
         typer.Option(
@@ -139,6 +145,8 @@ def command(
                 background=step,
                 sweep=sweep,
                 arrivals=arrivals,
+                time_column=time_column,
+                time_unit=time_unit,
                 rate=rate,
                 duration_s=duration,
                 seed=seed,
