@@ -6,6 +6,8 @@ import pytest
 
 import gpustream
 from gpustream import Slice, bench
+from gpustream.bench.experiment import Experiment
+from gpustream.bench.gates import Objective
 from gpustream.bench.stats import percentile
 from gpustream.bench.traffic import Traffic
 from support import fresh_host, leaks
@@ -194,6 +196,33 @@ def test_loads_that_do_not_fit_the_caps_are_left_out(open_simulated):
     report = briefly(open_simulated(pair("8MiB"), simulate="t4"), sweep=True, duration_s=0.01)
     assert [left.load for left in report.left_out] == ["bandwidth", "copy"]
     assert report.left_out[1].reason == "it needs 32 MiB free on /device:GPU:1"
+
+
+def test_one_load_at_a_given_pacing_depth(open_simulated):
+    runtime = open_simulated(pair())
+    shallow, deep = (briefly(runtime, load="copy", pace_depth=n).loads["copy"] for n in (1, 4))
+    assert [arm.pace_depth for arm in deep.values()] == [None] * 4 + [4, None]
+    assert shallow["paced"].background_throughput_ratio < deep["paced"].background_throughput_ratio
+    assert shallow["priority"] == deep["priority"]
+
+
+@pytest.mark.parametrize(
+    ("slices", "options", "arm", "cause"),
+    [
+        (pair(priority=0), {}, "paced", "no paced arm: both devices have priority 0"),
+        ([Slice("8MiB", sms=16)], {}, "partition", "no partition arm: .* no SMs that"),
+        (pair("8MiB"), {"load": "copy"}, None, "copy load cannot run: it needs 32 MiB"),
+        (pair("8MiB"), {"sweep": True}, None, "bandwidth load cannot run"),
+    ],
+)
+def test_what_cannot_exist_is_refused_before_the_run(open_simulated, slices, options, arm, cause):
+    experiment = Experiment(**options, progress=lambda *_: pytest.fail("it began"))
+    with pytest.raises(gpustream.InputError, match=cause):
+        bench.runner.measure(open_simulated(slices), experiment, arm, Objective(1.05))
+
+
+def test_the_model_says_that_it_cannot_tell_cards_apart(default):
+    assert ["cannot tell cards apart" in note.message for note in default.notes] == [True]
 
 
 def test_a_runtime_that_is_closed_or_has_no_device_is_refused(open_simulated):

@@ -44,6 +44,25 @@ def queue(generator, count):
     return arms
 
 
+def busy_queue(generator, count, service):
+    """Latencies at a load of 40% times `service`, and what they are worth."""
+    latencies, periods, wait = [], 0, 0.0
+    for _ in range(count):
+        periods += wait == 0
+        latencies.append(wait + service)
+        wait = max(0.0, latencies[-1] - generator.expovariate(0.4))
+    return latencies, stats.count_independent(count, periods)
+
+
+def test_the_intervals_allow_for_queues_that_a_run_has_not_seen():
+    runs = [[busy_queue(random.Random(seed), 1200, s) for s in (1.5, 1)] for seed in range(60)]
+    p99, base = (stats.percentile([x for run in runs for x in run[i][0]], 99) for i in (0, 1))
+    ratios = [stats.p99_ratio_interval(a, b, (ia, ib)) for (a, ia), (b, ib) in runs]
+    for truth, intervals in (p99 / base, ratios), (p99, [stats.p99_interval(*a) for a, _ in runs]):
+        holds = [low <= truth <= high for low, high in filter(None, intervals)]
+        assert sum(holds) >= 0.9 * len(holds) > 45
+
+
 @pytest.mark.parametrize(
     ("count", "trials"),
     [

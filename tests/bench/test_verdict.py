@@ -1,5 +1,7 @@
 """Verdicts, notes and gates, from traces that are written down here."""
 
+import dataclasses
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -9,10 +11,12 @@ from gpustream.bench import LeftOut, Report, verdict
 from gpustream.bench.arms import Arm
 from gpustream.bench.gates import Objective, gate
 from gpustream.bench.players import Trace
+from gpustream.bench.report import HOST_TIME_ONLY
 from gpustream.bench.summary import summarize
 from gpustream.bench.traffic import Window
 
 MS = 1_000_000
+TRAFFIC = {"rate_per_s": 100, "duration_s": 10}
 
 
 def noisy(seed):
@@ -37,7 +41,7 @@ def arms(load="compute", samples=1000, step_ms=1.25, late_ms=0, gil_ms=0, level=
 
 
 def report(*loads, left_out=()):
-    return Report(False, "", {}, {}, {"rate_per_s": 100}, sum(map(tuple, loads), ()), left_out, ())
+    return Report(False, "", {}, {}, TRAFFIC, sum(map(tuple, loads), ()), left_out, ())
 
 
 def test_a_whole_verdict():
@@ -65,6 +69,28 @@ def test_a_whole_verdict():
 )
 def test_what_is_said_of_one_load(given, said):
     assert said in verdict.verdict(report(arms(**given)))
+
+
+def test_host_time_gives_no_verdict_and_passes_no_gate():
+    measured = report(arms(equal=3))
+    assert gate(measured, "priority", Objective(1.05)).passed
+    on_the_host = dataclasses.replace(measured, notes=(HOST_TIME_ONLY,))
+    assert verdict.verdict(on_the_host).startswith("Inconclusive: only the host's time")
+    assert not gate(on_the_host, "priority", Objective(1000)).passed
+
+
+def test_an_arm_that_queues_too_much_for_the_run_has_no_interval_and_gives_no_verdict():
+    bursts = itertools.cycle([15, 14, 13, 12, 11, 1, 1, 1, 1, 1]).__next__
+    few, many = (report(arms(equal=bursts, samples=samples)) for samples in (500, 1000))
+    assert verdict.verdict(few).startswith("Inconclusive: requests queue too much")
+    assert [note.code for note in verdict.caveats(few)] == ["too-much-queueing"]
+    assert not gate(few, "equal", Objective(max_p99_ms=1000)).passed
+    assert verdict.verdict(many).startswith("Priority helps")
+
+
+def test_the_verdict_speaks_of_the_users_objective():
+    said = verdict.verdict(report(arms(equal=3, priority=2)), Objective(max_p99_ms=2.5))
+    assert said.endswith("priority meets the objective of 2.5 ms.")
 
 
 def test_several_loads_are_grouped_and_the_worst_is_named():

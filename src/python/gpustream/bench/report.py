@@ -53,7 +53,7 @@ class Gate:
 class Trial:
     """A setting that a tuning tried.
 
-    It is on the frontier if no other had both a lower p99 and more throughput.
+    It is on the frontier if no other beat it on p99 or throughput and matched it on the other.
     """
 
     arm: ArmResult

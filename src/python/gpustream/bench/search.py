@@ -17,8 +17,8 @@ from gpustream.bench.arms import DEFAULT_PACE_DEPTH, Setting
 from gpustream.bench.gates import Objective, hold
 
 PACE_DEPTHS = (1, 2, 4, 8)
-# With two baselines, and three runs a confirmation, that is at most 27 runs.
-MOST_TRIALS = 16
+# With two baselines and a confirmation of three runs, that is 23 runs: five minutes on a GPU.
+MOST_TRIALS = 18
 MOST_CONFIRMATIONS = 3
 
 # A gain in throughput that is not worth a trial, or a more involved setting.
@@ -78,14 +78,17 @@ class Search:
         return min(failed or self.tried, key=lambda setting: self._shortfall(self.latest(setting)))
 
     def is_on_frontier(self, setting: Setting) -> bool:
-        def figures(arm: ArmResult) -> tuple[float, float]:
-            return round(arm.p99_ratio, 2), -round(arm.background_throughput_ratio, 2)
-
-        own = figures(self.tried[setting])
-        others = (figures(arm) for arm in self.tried.values() if not arm.overloaded)
-        return not self.tried[setting].overloaded and not any(
-            other != own and other[0] <= own[0] and other[1] <= own[1] for other in others
-        )
+        """Whether no trial is as good on both counts. Of those that tie, the simplest is."""
+        figures = {
+            each: (round(arm.p99_ratio, 2), -round(arm.background_throughput_ratio, 2))
+            for each, arm in self.tried.items()
+            if not arm.overloaded
+        }
+        if setting not in figures:
+            return False
+        p99, cost = figures[setting]
+        as_good = [each for each, both in figures.items() if both[0] <= p99 and both[1] <= cost]
+        return setting == min(as_good, key=lambda each: (figures[each], _involvement(each)))
 
     def undecided(self) -> list[Setting]:
         """The settings that could still be better than the best so far."""
@@ -102,8 +105,9 @@ class Search:
         best = max((self._kept(each) for each in self.tried if self.passed(each)), default=0.0)
         needed = max(best * _TIE, self.objective.min_throughput_ratio or 0.0)
         for setting in self.tried:
-            # Without a partition, depths are few, and a deeper queue is sometimes the quicker.
-            if setting.sms and not _meets(self.latest(setting), latency):
+            # A near miss says little of other depths, and without a partition those are few.
+            arm = self.latest(setting)
+            if not _meets(arm if setting.sms else _at_best(arm), latency):
                 left = [each for each in left if not _shields(setting, each)]
             if self.passed(setting) or (self._kept(setting) < needed and not setting.pace_depth):
                 left = [each for each in left if not _shields(each, setting)]
@@ -132,7 +136,7 @@ class Search:
         most = max(map(self._kept, passing), default=0.0)
         return min(
             (setting for setting in passing if self._kept(setting) * _TIE >= most),
-            key=lambda each: (bool(each.sms), bool(each.pace_depth), self.tried[each].p99_us),
+            key=lambda each: (_involvement(each), self.tried[each].p99_us),
             default=None,
         )
 
@@ -151,6 +155,20 @@ class Search:
 
 def _meets(arm: ArmResult, objective: Objective) -> bool:
     return all(holds for holds, _ in hold([arm], objective))
+
+
+def _involvement(setting: Setting) -> tuple[bool, bool]:
+    return bool(setting.sms), bool(setting.pace_depth)
+
+
+def _at_best(arm: ArmResult) -> ArmResult:
+    """With a p99 at the low end of its intervals."""
+    ratio, time_us = arm.p99_ratio_interval, arm.p99_us_interval
+    return dataclasses.replace(
+        arm,
+        p99_ratio_interval=ratio and (ratio[0], ratio[0]),
+        p99_us_interval=time_us and (time_us[0], time_us[0]),
+    )
 
 
 def _shields(one: Setting, other: Setting) -> bool:

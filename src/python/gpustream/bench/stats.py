@@ -26,6 +26,7 @@ _Z = 1.96
 # The slowest requests come in longer runs than requests at large do, by about this factor.
 _TAIL_CLUSTERING = 2
 _BLOCKS = 50
+_SUM_BLOCKS = 8  # few, so that each outlasts a queue
 _RESAMPLES = 1000
 
 
@@ -84,8 +85,9 @@ def p99_ratio_interval(
 def sum_ratio_interval(arm: Sequence[float], baseline: Sequence[float]) -> Interval:
     """For the sum of `arm` over that of `baseline`, each in order of time: Student's, on blocks."""
     ratio = sum(arm) / sum(baseline)
-    residuals = [0.0] * min(len(arm), _BLOCKS)
-    for ours, theirs, block in zip(arm, baseline, _block_numbers(len(arm)), strict=True):
+    residuals = [0.0] * min(len(arm), _SUM_BLOCKS)
+    numbers = _block_numbers(len(arm), _SUM_BLOCKS)
+    for ours, theirs, block in zip(arm, baseline, numbers, strict=True):
         residuals[block] += ours - ratio * theirs
     freedom = len(residuals) - 1
     error = math.hypot(*residuals) * math.sqrt(len(residuals) / freedom) / sum(baseline)
@@ -97,8 +99,8 @@ def _rank(count: int, percent: float) -> int:
     return max(1, math.ceil(count * percent / 100))
 
 
-def _block_numbers(count: int) -> list[int]:
-    blocks = min(count, _BLOCKS)
+def _block_numbers(count: int, most: int = _BLOCKS) -> list[int]:
+    blocks = min(count, most)
     return [index * blocks // count for index in range(count)]
 
 

@@ -16,7 +16,7 @@ from gpustream.bench.arrivals_file import NS_PER_S
 _TICKS_NS = {60 * NS_PER_S: 3, NS_PER_S: 2, 100_000_000: 10, 10_000_000: 10, 1_000_000: 10}
 # Random arrivals' counts differ from tick to tick by about their square root.
 _EVEN_WITHIN = 0.2
-_FEWEST_TICKS_TO_BE_EVEN = 4
+_FEWEST_TICKS_TO_BE_EVEN = 3
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def find_tick(times_ns: Sequence[int]) -> Tick | None:
     step_ns = math.gcd(*counts)
     for tick_ns, fewest in _TICKS_NS.items():
         if step_ns % tick_ns == 0 and len(counts) >= fewest:
-            # A log starts and ends within a tick.
-            whole = [counts[time] for time in range(tick_ns, times_ns[-1], tick_ns)]
-            return Tick(tick_ns, _is_even(whole))
+            by_tick = [counts[time] for time in range(0, times_ns[-1] + 1, tick_ns)]
+            # A log may start and end within a tick.
+            return Tick(tick_ns, _is_even(by_tick[1:-1]) or _is_even(by_tick))
     return None
 
 
