@@ -157,6 +157,8 @@ class Machine {
     const bool inject = inject_failures_ && OneIn(6);
     if (inject) host_.sim.fail(nullptr, 1 + Below(OneIn(2) ? 20 : 120), 1, CUDA_ERROR_UNKNOWN);
     std::optional<std::string> refusal;
+    // Only work that will not run is worth giving up on, however slow the machine.
+    Waiter::patience_for_others = std::chrono::milliseconds(neighbour_ || capturing_ ? 5 : 60'000);
     bool stalled = false;
     const auto start = std::chrono::steady_clock::now();
     try {
@@ -309,11 +311,11 @@ class Machine {
   void Trim() {
     Device& device = devices_[Below(2)];
     const std::size_t before = device.allocator->Stats().reserved_bytes;
+    const bool guarded = device.has_lent && (neighbour_ || !held_.empty());
     std::size_t released = 0;
     if (Ask(true, [&] { released = device.allocator->Trim(); })) return Expect(failed_);
     const std::size_t after = device.allocator->Stats().reserved_bytes;
     Expect(before - after == released && (device.grow || released == 0));
-    const bool guarded = device.has_lent && (neighbour_ || !held_.empty());
     Expect(!device.grow || capturing_ || guarded || after <= Pinned(device),
            "unused pages were kept");
     tally_["trims"] += released > 0 ? 1 : 0;
@@ -486,7 +488,6 @@ void TestARemovedWaitIsNoticed(const Host& host, Sabotage sabotage, const std::s
 int main(int count, char** arguments) {
   using namespace gpustream::test;
   gpustream::SetCleanupHandler([](const char* /*injected*/) noexcept {});
-  gpustream::Waiter::patience_for_others = std::chrono::milliseconds(5);
   return Main(count, arguments, [](const Host& host) {
     TestTheAllocatorAgreesWithTheModel(host);
     TestARemovedWaitIsNoticed(host, Sabotage::kStreamsDoNotWait, "wrong data");

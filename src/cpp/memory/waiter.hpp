@@ -13,7 +13,7 @@ namespace gpustream {
 // Guards cover other tenants, so they get a second in all, and only where the call would fail.
 class Waiter {
  public:
-  static inline std::chrono::milliseconds patience_for_others{1000};  // tests shorten it
+  static inline std::chrono::milliseconds patience_for_others{1000};  // tests change it
 
   explicit Waiter(Heap& heap) noexcept : heap_(heap) {}
 

@@ -40,7 +40,9 @@ void Guard::MarkStreams() {
 
 void Guard::Poll() {
   MarkStreams();
-  while (!ends_.empty() && ends_.back()->IsDone()) ends_.pop_back();
+  for (auto end = ends_.begin(); end != ends_.end();) {
+    end = (*end)->IsDone() ? ends_.erase(end) : std::next(end);
+  }
 }
 
 void Clearance::Add(const Clearance& more) {
