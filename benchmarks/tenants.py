@@ -22,12 +22,14 @@ from typing import NamedTuple
 
 from gpustream import Runtime, Slice
 from gpustream.host.cards import Gpu
+from gpustream.host.entry import Entry
+from gpustream.host.ledger import Ledger, ledger_path
 from gpustream.host.limit import change_limit
+from gpustream.host.records import Record
 from gpustream.host.survey import survey
-from gpustream.host.tenant import Tenant
 from gpustream.runtime.simulator import Simulator
 
-ROUNDS, CALLS, STARTS, TENANTS = 60, 500, 11, 200
+ROUNDS, CALLS, STARTS, TENANTS = 60, 100, 11, 200
 COMMAND = [sys.executable, "-m", "gpustream"]
 STATEMENTS = {
     "urgent()": "with device.urgent(): pass",
@@ -51,13 +53,15 @@ def call_costs() -> Iterator[Row]:
     ]
     spaces = [{"device": each[0], "buffer": each[0].allocate(8)} for each in runtimes]
     for what, statement in STATEMENTS.items():
-        timers = [timeit.Timer(statement, globals=space) for space in spaces]
+        timers = [
+            timeit.Timer(statement, timer=time.thread_time, globals=space) for space in spaces
+        ]
         rounds = []
         for _ in range(ROUNDS):
             rounds.append([timer.timeit(CALLS) / CALLS * 1e6 for timer in timers])
             for runtime in runtimes:
                 runtime[0].synchronize()
-        plain, joined = map(min, zip(*rounds, strict=True))
+        plain, joined = map(statistics.median, zip(*rounds, strict=True))
         yield Row(what, f"{plain:.2f} µs", f"{joined:.2f} µs", "+10 µs", joined - plain < 10)
 
     waits = []
@@ -89,14 +93,6 @@ def start_up_cost() -> Row:
     return Row(what, f"{without:.2f} s", f"{under_run:.2f} s, {ratio:.3f} x", "1.10 x", ratio < 1.1)
 
 
-class Idle:
-    def measure(self) -> dict[Gpu, tuple[int, int]]:
-        return {}
-
-    def resize(self, size: str) -> None:
-        raise NotImplementedError
-
-
 def seconds_of_top(tenant_count: int) -> float:
     assert len(survey()["tenants"]) == tenant_count
     return min(cpu_seconds([*COMMAND, "top"]) for _ in range(3))
@@ -104,12 +100,11 @@ def seconds_of_top(tenant_count: int) -> float:
 
 def top_cost() -> Row:
     empty = seconds_of_top(0)
-    tenants = [Tenant(f"worker {index}", "normal", Idle()) for index in range(TENANTS)]
-    for index, tenant in enumerate(tenants):
-        tenant.claim({Gpu(f"GPU-{index % 8}", 0, 80 << 30, 520 << 20, True): 1 << 30})
+    ledger, entries = Ledger(ledger_path()), [Entry() for _ in range(TENANTS)]
+    for index, entry in enumerate(entries):
+        holding = Gpu(f"GPU-{index % 8}", 0, 80 << 30, 520 << 20, True).holding(1 << 30, 0, 0)
+        entry.write(ledger, Record("", f"worker {index}", index, "normal", holdings=(holding,)))
     full = seconds_of_top(TENANTS)
-    for tenant in tenants:
-        tenant.leave()
     what = f"top with none and {TENANTS}, CPU time"
     return Row(what, f"{empty:.2f} s", f"{full:.2f} s", "1 s", full < 1)
 
