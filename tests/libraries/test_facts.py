@@ -47,7 +47,7 @@ def test_bfloat16_kernels_are_right_in_a_partition(operation):
 def test_each_driver_call_meets_a_kernel_of_its_own():
     output = output_of(ROOT / "benchmarks/driver_facts.py")
     waited = dict(re.findall(r"^cu(\w+) took .* and (WAITED|did not wait)", output, re.MULTILINE))
-    assert (len(waited), waited["StreamDestroy"]) == (13, "did not wait")
+    assert (waited["MemFreeHost"], waited["StreamDestroy"]) == ("WAITED", "did not wait")
     assert "0 of 40 stale" in output
     assert "the old one's unmap: True" in output
 
