@@ -57,7 +57,6 @@ class Budget:
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self.tenant = Tenant(terms.name, terms.priority, self)
         self.remainder: Remainder | None = None
         self._lock = threading.Lock()  # before the tenant's; finalizers must not wait for it
         self._caps: dict[Gpu, int] = {}
@@ -65,6 +64,7 @@ class Budget:
         self._refused: set[Gpu] = set()
         self._overdue: set[tuple[Part, Gpu]] = set()
         self._ticks = 0
+        self.tenant = Tenant(terms.name, terms.priority, self)  # last: its thread calls back
 
     def cap(self, gpu: Gpu) -> int:
         return self._caps.get(gpu) or _cap_under(self.terms, gpu)

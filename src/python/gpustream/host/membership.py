@@ -34,13 +34,14 @@ class Membership(Part):
         if name is not None:
             check_name(name)
         self._budget = the_budget() if os.environ.get(VARIABLE) else None
-        self._tenant = self._budget.tenant if self._budget else Tenant(name or "", "normal", self)
         self._pid = os.getpid()
         self._gpus: dict[int, Gpu] = {}
         self._devices: list[weakref.ref[VirtualDevice]] = []
         self._memories: list[tuple[int, weakref.ref[core.Memory]]] = []
         self._resizing = threading.RLock()
         self._has_left = False
+        # Last, since its thread calls back.
+        self._tenant = self._budget.tenant if self._budget else Tenant(name or "", "normal", self)
 
     def default_config(self, gpus: Sequence[GpuDescription]) -> list[Slice] | None:
         """As with no config, a growing device a GPU, but no larger than there is room for."""
