@@ -82,8 +82,13 @@ def p99_ratio_interval(
     return (low, high * growth) if ours < theirs else (low / growth, high)
 
 
-def sum_ratio_interval(arm: Sequence[float], baseline: Sequence[float]) -> Interval:
-    """For the sum of `arm` over that of `baseline`, each in order of time: Student's, on blocks."""
+def sum_ratio_interval(
+    arm: Sequence[float], baseline: Sequence[float], slack: float = 0.0
+) -> Interval:
+    """For the sum of `arm` over that of `baseline`, each in order of time: Student's, on blocks.
+
+    `slack` is how far off the sum of `arm` may be besides.
+    """
     ratio = sum(arm) / sum(baseline)
     residuals = [0.0] * min(len(arm), _SUM_BLOCKS)
     numbers = _block_numbers(len(arm), _SUM_BLOCKS)
@@ -91,7 +96,7 @@ def sum_ratio_interval(arm: Sequence[float], baseline: Sequence[float]) -> Inter
         residuals[block] += ours - ratio * theirs
     freedom = len(residuals) - 1
     error = math.hypot(*residuals) * math.sqrt(len(residuals) / freedom) / sum(baseline)
-    margin = error * (_Z + 2.4 / freedom + 3 / freedom**2)
+    margin = error * (_Z + 2.4 / freedom + 3 / freedom**2) + slack / sum(baseline)
     return max(0.0, ratio - margin), ratio + margin
 
 

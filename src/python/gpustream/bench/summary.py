@@ -45,6 +45,7 @@ def result(
         ratio_interval = None
     unhindered = list(_steps_done(background))
     steps = list(_steps_done(played)) if arm.background else [0.0] * len(unhindered)
+    slack = len(played) * overloaded  # a starved request takes a step's time now and then
     delays = [ns / 1000 for _, trace in played for ns in trace.launch_delays_ns]
     gil_waits = [ns / 1000 for _, trace in played for ns in trace.gil_waits_ns]
     return ArmResult(
@@ -57,7 +58,7 @@ def result(
         p99_ratio=p99_us / alone.p99_us if alone else 1.0,
         p99_ratio_interval=ratio_interval,
         background_throughput_ratio=sum(steps) / sum(unhindered),
-        background_throughput_ratio_interval=stats.sum_ratio_interval(steps, unhindered),
+        background_throughput_ratio_interval=stats.sum_ratio_interval(steps, unhindered, slack),
         overloaded=overloaded,
         unfinished=backlog.count_unfinished(played),
         launch_delay_p99_us=stats.percentile(delays or [0.0], 99),
