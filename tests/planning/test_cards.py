@@ -81,7 +81,6 @@ def test_a_name_that_does_not_settle_the_card_is_refused_with_its_variants(name,
         ("a100-40gb", 38_068, 38_482),
         ("a100-80gb", 78_945, 79_261),
         ("h100-80gb", 78_753, 78_773),  # one figure, 78,763
-        ("h200", 138_533, 138_533),
         ("rtx3090", 21_342, 22_455),
         ("rtx4090", 21_286, 22_288),
         ("a100-40gb-mig-1g.5gb", 3_016, 3_036),  # one figure, 3,026
@@ -89,6 +88,10 @@ def test_a_name_that_does_not_settle_the_card_is_refused_with_its_variants(name,
 )
 def test_the_default_limit_is_what_public_logs_show(preset, lowest, highest):
     assert lowest <= gpustream.plan({}, preset, {}).devices[0].memory_limit_bytes // MIB <= highest
+
+
+def test_an_idle_h200_has_the_free_memory_that_public_logs_show():
+    assert 139.2 <= gpustream.plan({}, "h200", {}).gpus[0].free_bytes / 2**30 <= 139.3
 
 
 def test_every_figure_has_a_source_and_every_source_a_figure():
