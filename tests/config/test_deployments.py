@@ -99,7 +99,7 @@ READABLE = [
     (f'FROM tensorflow/serving:2.14.1-gpu\nCOPY m /models/m\nCMD ["{FRACTION}=0.5"]', HALF),
     (f"ARG TAG=1\nFROM ubuntu:$TAG AS base\nENV SHARE=0.5 \\\n  # why\n  B=\"a b\"\n"
      f"FROM tensorflow/serving AS unused\nCMD [\"{FRACTION}=0.9\"]\n"
-     f"FROM base\nENTRYPOINT {SERVER} \\\n  {FRACTION}=${{SHARE}}\nCMD [\"{FRACTION}=0.1\"]", HALF),
+     f"FROM base\nENTRYPOINT {SERVER} \\\n  {FRACTION}=${{SHARE}}\nCMD [\"--help\"]", HALF),
     (f"FROM ubuntu\nRUN echo '#!/bin/bash \\n\\n\\\n{SERVER} {FRACTION}=0.1 \\\n"
      f"\"$@\"' > /run.sh \\\n"
      f'  && chmod +x /run.sh\nENTRYPOINT ["/run.sh"]\nCMD ["{FRACTION}=0.5"]', HALF),

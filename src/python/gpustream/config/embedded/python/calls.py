@@ -11,7 +11,7 @@ from typing import Any
 from gpustream.config.embedded.python import constants
 from gpustream.config.embedded.python.drafts import Field
 from gpustream.config.embedded.python.expressions import Expressions
-from gpustream.config.embedded.python.program import NOT_MODELLED, Arguments
+from gpustream.config.embedded.python.program import NOT_MODELLED, ONLY_LOOKS, Arguments
 from gpustream.config.embedded.python.survey import CHANGING_METHODS
 from gpustream.config.embedded.python.values import (
     MAX_ITEMS,
@@ -31,6 +31,7 @@ _TOP_FIELDS = "|".join(name for name in ConfigProto.DESCRIPTOR.fields_by_name if
 # A path that can only lead into a config.
 _INTO_A_CONFIG = re.compile(
     rf"(gpu|graph)_options\.\w|(?i:conf|cfg|proto)\w*(\(\))?\.({_TOP_FIELDS})\b|'tf_session_args'\]."
+    r"|\.tf_session_args[\[.]"
 )
 _PROTOBUF_CHANGERS = (*CHANGING_METHODS, "add", "CopyFrom", "MergeFrom", "ParseFromString")
 
@@ -82,7 +83,15 @@ class Calls(Expressions):
             )
         if method in _PROTOBUF_CHANGERS and isinstance(function, Unknown):
             self._change_unknown(function, node.lineno)
+        if not ONLY_LOOKS.fullmatch(path.rpartition(".")[2]):
+            for given in (*node.args, *(keyword.value for keyword in node.keywords)):
+                self._forget_attributes(dotted(given), f"{path}(), which may change it")
         return self._opaque(path, arguments)
+
+    def _forget_attributes(self, owner: str, source: str) -> None:
+        for attribute in self.program.attributes.get(owner, ()):
+            if not isinstance(self.scope.get(name := f"{owner}.{attribute}"), Field | None):
+                self.scope[name] = Unknown(source)
 
     def _opaque(self, path: str, arguments: Arguments) -> Unknown:
         self.opaque_steps += path != "print"
@@ -156,6 +165,7 @@ class Calls(Expressions):
                     is_held = any(each is old for n, each in self.scope.items() if n != name)
                     is_sure = not first_foreign(self.program.branches, old.draft.made_under)
                     old.draft.is_replaced |= is_sure and not is_held
+                self._forget_attributes(name, f"the {name} of line {line}")
                 self.scope[name] = value
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
                 items = self.items(value)
@@ -176,6 +186,8 @@ class Calls(Expressions):
                     )
                     self.scope[dotted(target)] = value
                     self.scope.pop("", None)
+                    if isinstance(value, int | float | str | Container) and dotted(target):
+                        self.program.attributes.setdefault(dotted(target.value), set()).add(name)
             case ast.Subscript():
                 self._assign_item(self.value(target.value), self.value(target.slice), value, line)
 

@@ -33,8 +33,16 @@ from gpustream.config.embedded.python.values import (
 NOT_MODELLED = object()
 
 _PARSERS = re.compile(r"(text|json)_format\.(Parse|Merge|ParseDict)$")
+# When TensorFlow runs eagerly, each of these makes its devices.
+_MAKES_DEVICES = re.compile(
+    r"(tensorflow|tf)\.(constant|Variable|zeros|ones|convert_to_tensor|random\.(normal|uniform)"
+    r"|saved_model\.load|keras\.models\.load_model|distribute\.MirroredStrategy)"
+)
+_BUILDS_GRAPHS = ("disable_eager_execution", "disable_v2_behavior", "Graph")
+_STARTS_PROCESS = re.compile(r"subprocess\.\w+|os\.(exec|spawn)v\w*")
+_READ_AS_CUDA_STARTS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _OPENS_SESSION = re.compile(r"(Interactive)?Session|Server|enable_eager_execution")
-_ONLY_LOOKS = re.compile(
+ONLY_LOOKS = re.compile(
     r"print|pprint|repr|str|len|type|isinstance|format|info|debug|warn(ing)?|error|log|write|dumps?"
     r"|MessageTo\w+"
 )
@@ -65,6 +73,9 @@ class Program:
         self.drafts: list[Draft] = []
         self.session_arguments: dict[int, tuple[Any, int]] = {}  # RLlib's, by identity
         self.texts = Texts()
+        self.attributes: dict[str, set[str]] = {}  # that hold a constant, by their object's name
+        self.may_build_graphs = False
+        self.plain_session_line = 0  # of a session that is given no config
         self.refusals: list[str] = []
         self.env: dict[str, tuple[str | None, int]] = {}
 
@@ -79,7 +90,10 @@ class Program:
                 value.draft.is_handed_on = True
 
     def set_variable(self, name: Any, value: Any, line: int) -> None:
-        if isinstance(name, str):
+        if name in _READ_AS_CUDA_STARTS and self.tf_config.has_started_cuda:
+            cause = "is set after the GPUs were listed, when CUDA has read it; set it first"
+            self.refusals.append(f"line {line}: {name} {cause}")
+        elif isinstance(name, str):
             is_sure = not first_foreign(self.branches, self.tf_config.made_under)
             self.env[name] = (value if isinstance(value, str) and is_sure else None, line)
 
@@ -107,8 +121,18 @@ class Program:
             return Logical(tuple(arguments.named(*LOGICAL_PARAMETERS)), line)
         if name in ("list_physical_devices", "get_visible_devices"):
             self.counts_gpus = True
+            self.tf_config.has_started_cuda |= self.branches == self.tf_config.made_under
             lister = self.tf_config.physical if name[0] == "l" else self.tf_config.shown
             return self.container(lister(*arguments.named("device_type")))
+        self.may_build_graphs |= name in _BUILDS_GRAPHS
+        if _STARTS_PROCESS.fullmatch(path):
+            for command in (*values, arguments.keywords.get("args")):
+                self.texts.command(command, line)
+        is_session = re.fullmatch(r"(tensorflow|tf)\.(compat\.v1\.)?(Interactive)?Session", path)
+        if is_session and not (values[2:] or arguments.rest or "config" in arguments.keywords):
+            self.plain_session_line = line
+        if _MAKES_DEVICES.fullmatch(path) and not self.may_build_graphs:
+            self.tf_config.is_initialized |= self.branches == self.tf_config.made_under
         if name == "list_logical_devices":
             self.tf_config.is_initialized |= self.branches == self.tf_config.made_under
             return Unknown(name)
@@ -119,7 +143,7 @@ class Program:
     def hand_on(self, path: str, arguments: Arguments) -> Unknown:
         """Give the arguments to a function that is not followed, and return what it gives."""
         name, line, lent = path.rpartition(".")[2], arguments.line, list[Draft]()
-        if _ONLY_LOOKS.fullmatch(name):
+        if ONLY_LOOKS.fullmatch(name):
             return Unknown(path and f"{path}()")
         given = [*(("", value) for value in arguments.values), *arguments.keywords.items()]
         for keyword, whole in given:

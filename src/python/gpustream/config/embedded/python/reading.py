@@ -154,6 +154,11 @@ class _Run:
     def configs(self, follow: Callable[[int], _Run]) -> Iterator[Found]:
         module, *functions = self.entries.values()
         configs = [draft for draft in self.program.drafts if is_config(draft)]
+        is_used = any(draft.opened or draft.is_handed_on for draft in configs)
+        if (line := self.program.plain_session_line) and not is_used:
+            message = f"The session of line {line} is given no config, so it runs without this one."
+            for draft in configs:
+                draft.notices += (Notice("flag-ignored", message, "Pass it as config=."),)
         for node, entry in self.entries.items():
             for draft in entry.drafts:
                 yield from _of_draft(draft, entry.env) if draft in configs else ()

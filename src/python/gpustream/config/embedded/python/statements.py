@@ -142,6 +142,7 @@ class Statements(Calls):
                 value.scope = outer
             elif not self.survey.stores[name]:
                 outer[f"{node.name}.{name}"] = value
+                self.program.attributes.setdefault(node.name, set()).add(name)
         outer[node.name] = Unknown(node.name)
 
     def run_function(self, function: Function, arguments: Arguments) -> Any:

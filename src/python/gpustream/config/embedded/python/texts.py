@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
 from gpustream.config.embedded.parts import Part
-from gpustream.config.embedded.python.values import Container, Unknown
+from gpustream.config.embedded.python.values import Container, NotKnown, Unknown, plain
 from gpustream.config.schema import ConfigProto
 
 _FIELDS = ConfigProto.DESCRIPTOR.fields
@@ -20,6 +21,7 @@ _CONFIG = re.compile(
     rf'|\A\s*\{{\s*"(?:{_KEYS})"\s*:|(?:tensorflow_model_server|tritonserver)[\s\\]+--',
     re.MULTILINE,
 )
+_SERVER = re.compile(r"(^|/)(tensorflow_model_server|tritonserver)$|^tensorflow/serving\b")
 
 
 class Texts:
@@ -33,6 +35,19 @@ class Texts:
             skipped = last_line - line - text.count("\n")
             keeps_lines = skipped in (0, 1)
             self.parts[text] = Part(text, line + skipped * keeps_lines, keeps_lines=keeps_lines)
+
+    def command(self, words: Any, line: int) -> None:
+        """Keep a process's list of arguments as a command, if it starts a server."""
+        items = words.content if isinstance(words, Container) else words
+        if not isinstance(items, list | tuple):
+            return
+        if any(isinstance(item, str) and _SERVER.search(item) for item in items):
+            try:
+                text = shlex.join(map(str, plain(words)))
+            except NotKnown as error:
+                self.refusals.append(f"line {line}: the server's command {error.unknown.why()}")
+            else:
+                self.parts[text] = Part(text, line, keeps_lines=False)
 
     def forget(self, value: Any) -> Part | None:
         return self.parts.pop(value, None) if isinstance(value, str) else None

@@ -60,6 +60,7 @@ class TfConfig:
     line: int = 0
     refusal: str = ""
     fault: Raised | None = None
+    has_started_cuda: bool = False
     is_initialized: bool = False
     calls: frozenset[Call] = frozenset()
     visible: tuple[Physical, ...] | None = None
@@ -98,7 +99,7 @@ class TfConfig:
         if name in _ABSENT:
             raise Raised("AttributeError", f"TensorFlow 2 has no {name}", line)
         if self.is_initialized and (takes_devices or name in _THREADS):
-            cause = f"{name} comes after the devices were listed, and so made"
+            cause = f"{name} comes after the devices were listed or used, and so made"
             raise Raised("RuntimeError", cause, line)
         if name == "set_visible_devices":
             self._set_visible(first if isinstance(first, list) else [first], second, line)

@@ -6,14 +6,22 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part, TextReader, configs_in
 from gpustream.config.embedded.servers import serving, triton
-from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, shown, unknown
+from gpustream.config.embedded.servers.launch import (
+    SETTING_FLAG,
+    Launch,
+    Word,
+    is_known,
+    shown,
+    unknown,
+)
 from gpustream.config.embedded.servers.shell import Script
-from gpustream.config.embedded.variables import value_unknown
-from gpustream.config.notices import Found, NoConfig
+from gpustream.config.embedded.variables import known_variables, value_unknown
+from gpustream.config.notices import Found, NoConfig, ReadConfig
 
 SERVING_IMAGE = re.compile(r"(?i)tensorflow[/-]serving|\btf[_-]?serving")
 _SERVING = ("tensorflow_model_server", "tf_serving_entrypoint.sh")
@@ -30,8 +38,10 @@ _SWITCH = re.compile(
     r"|no-healthcheck|oom-kill-disable|sig-proxy|disable-content-trust|replace|use-api-socket)"
 )
 _QUOTED_COMMAND = re.compile(rf"({'|'.join((*_SERVING, *_TRITON))})[\s\\]+-|docker run ")
-_MAY_START_SERVER = re.compile(rf"(?i)serv|\.sh\b|^\$|{SETTING_FLAG.pattern}")
+_MAY_START_SERVER = re.compile(rf"(?i)serv|python|\.sh\b|^\$|{SETTING_FLAG.pattern}")
 _MAX_WRAPPERS = 8
+
+_Started: TypeAlias = tuple[Literal["serving", "triton", "python"], Launch]
 
 
 def read_script(text: str, reader: TextReader) -> list[Found]:
@@ -60,11 +70,14 @@ def configs_in_files(files: dict[str, Part], reader: TextReader) -> list[Found]:
 def read_launch(launch: Launch, reader: TextReader) -> list[Found]:
     found: list[Found] = []
     try:
-        for is_triton, server in _servers(launch, 0):
+        for program, started in _servers(launch, 0):
             try:
-                found.append(
-                    triton.read_flags(server) if is_triton else serving.read_flags(server, reader)
-                )
+                if program == "python":
+                    found += _read_inline_python(started, reader)
+                elif program == "triton":
+                    found.append(triton.read_flags(started))
+                else:
+                    found.append(serving.read_flags(started, reader))
             except Unreadable as fault:
                 found.append(fault)
     except Unreadable as fault:
@@ -72,8 +85,30 @@ def read_launch(launch: Launch, reader: TextReader) -> list[Found]:
     return found
 
 
-def _servers(launch: Launch, depth: int) -> Iterator[tuple[bool, Launch]]:
-    """Whether each server that `launch` comes to is Triton, and its own arguments alone."""
+def _read_inline_python(launch: Launch, reader: TextReader) -> Iterator[Found]:
+    values = {name: w.text if is_known(w.marked) else None for name, w in launch.env.items()}
+    env, notices = known_variables(values)
+    code = launch.words[0]
+    for each in configs_in([Part(code.text, code.line, launch.place)], reader):
+        if isinstance(each, ReadConfig):
+            yield replace(each, env={**env, **each.env}, notices=(*each.notices, *notices))
+        else:
+            yield each
+
+
+def _check_all_are_passed_on(script: Word, arguments: list[Word]) -> None:
+    """After `sh -c SCRIPT` the first word is $0, and the rest reach only a script that asks."""
+    lost = arguments[:1] if re.search(r"\$\{?[@*1-9]", script.text) else arguments
+    for word in lost if not re.search(r"\$\{?0", script.text) else ():
+        if flag := SETTING_FLAG.match(word.text):
+            raise Unreadable(
+                f"line {word.line}: {flag[0]} goes to the shell and never reaches the server; "
+                "put it in the shell's command"
+            )
+
+
+def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
+    """Each server or `python -c` that `launch` comes to, with its own arguments alone."""
     if depth > _MAX_WRAPPERS:
         raise Unreadable(f"line {launch.line}: commands are nested more than {_MAX_WRAPPERS} deep")
     words, env = launch.words, dict(launch.env)
@@ -97,11 +132,17 @@ def _servers(launch: Launch, depth: int) -> Iterator[tuple[bool, Launch]]:
         elif name in _SHELLS and re.fullmatch(r"-\w+", option):
             texts = [each for each in rest.words if not re.fullmatch(r"-\w*|pipefail", each.text)]
             if texts and _MAY_START_SERVER.search(texts[0].text):
+                _check_all_are_passed_on(texts[0], texts[1:])
                 script = Part(texts[0].marked, texts[0].line)
                 yield from _in_script(script, rest, texts[2:], depth)
             return
+        elif re.fullmatch(r"python[\d.]*", name) and "-c" in names[index + 1 : index + 4]:
+            options = names[index + 1 : (start := names.index("-c", index) + 1)]
+            if words[start:] and all(each.startswith("-") for each in options):
+                yield "python", replace(rest, words=words[start:])
+                return
         elif name in (*_SERVING, *_TRITON) and (index == 0 or option.startswith(("-", "$"))):
-            yield name in _TRITON, rest
+            yield "triton" if name in _TRITON else "serving", rest
             return
         elif index and _QUOTED_COMMAND.search(word.text):  # for ssh, su, tmux or eval
             yield from _in_script(Part(word.marked, word.line), rest, [], depth)
@@ -118,16 +159,21 @@ def _servers(launch: Launch, depth: int) -> Iterator[tuple[bool, Launch]]:
         return
     if not is_server:
         line = next(word.line for word in words if SETTING_FLAG.match(word.text))
+        hint = "; if it continues a line, that must end in \\ with no blank after it"
         raise Unreadable(
             f"line {line}: {flags[0]} goes to a program not known to be TF Serving or Triton"
+            + hint * (not has_own_command)
         )
     is_triton = any(flag.startswith(("--backend", "--tf-")) for flag in flags)
-    yield is_triton, replace(launch, words=words[has_own_command:], env=env)
+    yield (
+        "triton" if is_triton else "serving",
+        replace(launch, words=words[has_own_command:], env=env),
+    )
 
 
 def _in_script(
     script: Part, launch: Launch, arguments: list[Word], depth: int
-) -> Iterator[tuple[bool, Launch]]:
+) -> Iterator[_Started]:
     script.is_read = True
     for inner in Script(launch, arguments).launches(script):
         yield from _servers(inner, depth + 1)

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part, TextReader
 from gpustream.config.embedded.servers.commands import configs_in_files, read_launch
-from gpustream.config.embedded.servers.launch import Launch, Word, assumed, unknown
+from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, assumed, unknown
 from gpustream.config.embedded.servers.shell import Script, Variables
-from gpustream.config.notices import Found, NoConfig
+from gpustream.config.notices import Found, NoConfig, Notice
 
 _SERVING_ENTRY = "tf_serving_entrypoint.sh"  # of TF Serving's image, and often replaced
 _HEREDOC = re.compile(r"""<<-?["']?(\w+)["']?""")
@@ -62,7 +62,12 @@ def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
     # An entry point in shell form takes no arguments from CMD.
     is_shell_form = stage.entrypoint[:1] == [Word("sh", 0)]
     words = stage.entrypoint + stage.command * (not is_shell_form)
-    found = read_launch(Launch(words, stage.line, stage.env, stage.files, stage.image), reader)
+    launch = Launch(words, stage.line, stage.env, stage.files, stage.image)
+    for word in stage.command * is_shell_form:
+        if flag := SETTING_FLAG.match(word.text):
+            message = f"An ENTRYPOINT that is not a list ignores the CMD of line {word.line}."
+            launch.notices += (Notice("flag-ignored", message, "Write it as a list.", flag[0]),)
+    found = read_launch(launch, reader)
     found += configs_in_files(stage.files, reader)
     if not found:
         raise NoConfig(

@@ -42,9 +42,10 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
         configs = {name: node.part(f"config {name}") for name, node in inline.items() if node}
         parts += configs.values()
         services = each["services"].pairs()
-        launches = [_service(name, service, configs) for name, service in services.items()]
-        for launch in launches or _containers(each, maps):
-            found += read_launch(launch, reader)
+        launches = [(node, _service(name, node, configs)) for name, node in services.items()]
+        for node, launch in launches or _containers(each, maps):
+            results = read_launch(launch, reader)
+            found += (results and _stray_flags(node, launch)) or results
             parts += (part for part in launch.files.values() if part not in parts)
         arguments = (node["tf_session_args"] for node in each.descendants())
         found += (_session_arguments(node) for node in arguments if node)
@@ -58,6 +59,21 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
             "and no ConfigMap holds a config"
         )
     return found
+
+
+def _stray_flags(container: Node, launch: Launch) -> list[Found]:
+    """A refusal for a setting that stands in a server's container but not in its command."""
+    texts = [word.text for word in launch.words] + [part.text for part in launch.files.values()]
+    command = " ".join(texts)
+    written = [w for name, w in launch.env.items() if name not in command]
+    for key, value in container.pairs().items():
+        if key.lower().endswith(("args", "flags", "arguments")):
+            written += (item.word for item in value.items() or [value] if item.text)
+    for word in written:
+        if (flag := SETTING_FLAG.search(word.text)) and flag[0] not in command:
+            cause = "is not in the container's command or its list of arguments"
+            return [Unreadable(f"line {word.line}: {flag[0]} {cause}")]
+    return []
 
 
 def _without_bulk(text: str) -> str:
@@ -84,7 +100,7 @@ def _entries(config_map: Node) -> dict[str, Part]:
     return {key: node.part(f"ConfigMap {name}, key {key}") for key, node in entries.items()}
 
 
-def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[Launch]:
+def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[tuple[Node, Launch]]:
     """Wherever they stand, so that custom resources such as KServe's are read too."""
     namespace, name = _identity(resource)
     visible = {key[1]: entries for key, entries in maps.items() if key[0] in (namespace, "")}
@@ -103,7 +119,7 @@ def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[Launch]:
             launch.words.append(_with_references(word.word, launch.env))
         for mount in node["volumeMounts"].items():
             launch.files |= _mounted(mount, volumes.get(mount["name"].text, Node()), visible)
-        yield launch
+        yield node, launch
 
 
 def _add_variables(launch: Launch, container: Node, maps: dict[str, dict[str, Part]]) -> None:
@@ -113,15 +129,20 @@ def _add_variables(launch: Launch, container: Node, maps: dict[str, dict[str, Pa
             effect = "so its variables were not checked"
             launch.notices += (value_unknown(f"ConfigMap {name}", effect),)
         for key, part in maps.get(name, {}).items():
-            launch.env[source["prefix"].text + key] = Word(part.text, part.line)
+            launch.env[source["prefix"].text + key] = _as_variable(part)
     for variable in container["env"].items():
         name, reference = variable["name"].text, variable["valueFrom"]["configMapKeyRef"]
         entry = maps.get(reference["name"].text, {}).get(reference["key"].text)
         if variable["valueFrom"]:
-            word = Word(entry.text, entry.line) if entry else Word(unknown(name), variable.line)
+            word = _as_variable(entry) if entry else Word(unknown(name), variable.line)
         else:
             word = _with_references(Word(variable["value"].text, variable.line), launch.env)
         launch.env[name] = word
+
+
+def _as_variable(entry: Part) -> Word:
+    entry.is_read |= entry.text.startswith("-")  # flags, which count where they are filled in
+    return Word(entry.text, entry.line)
 
 
 def _with_references(word: Word, env: dict[str, Word]) -> Word:

@@ -10,10 +10,12 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part
 from gpustream.config.embedded.servers.launch import Launch, Word, assumed, is_known, unknown
+from gpustream.config.embedded.servers.reruns import Reruns
 
 _EXPANSION = (
     r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{\{[^}]*\}\}|\$\{(?:[^{}]|\{[^{}]*\})*\}"
@@ -29,8 +31,10 @@ _PIECE = re.compile(
 )
 _PARAMETER = re.compile(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?:(:?)([-=?])(.*))?\}?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_OPENERS = ("if", "for", "while", "until", "case", "select", "{")
+_LOOPS = ("for", "while", "until", "select")
+_OPENERS = ("if", "case", "{", *_LOOPS)
 _CLOSERS = ("fi", "done", "esac", "}")
+_IN_PLACE = re.compile(r"(?<!\S)(-[a-zA-Z]*i|--in-place)")
 _MAX_VALUE_CHARACTERS = 1 << 16
 
 
@@ -62,12 +66,18 @@ class Variables:
         return value
 
 
+def _opens_a_body(written: str, words: Sequence[Word]) -> bool:
+    return written == "{" and words[0].marked in ("{", "function")
+
+
 class Script(Variables):
     """`launches()` gives each command with the variables that it would get."""
 
     def __init__(self, outer: Launch, arguments: Sequence[Word] | None = None) -> None:
         super().__init__(outer.env)
-        self._outer = outer
+        self._outer, self._arguments = outer, arguments
+        self._reruns = Reruns()
+        self._exports_all = False
         self.files = outer.files
         self._exported = set(outer.env)
         # What each variable was before the open block set it.
@@ -78,6 +88,18 @@ class Script(Variables):
             self.values.update((str(index), word) for index, word in enumerate(arguments, 1))
 
     def launches(self, part: Part) -> Iterator[Launch]:
+        if re.search(r"\bdo\b|\{\s", part.text):  # a first pass learns what changes later
+            trial = Script(replace(self._outer, files=dict(self.files)), self._arguments)
+            list(trial._launches(part))
+            self._reruns.later_values = trial._reruns.later_values
+        return self._launches(part)
+
+    def value_of(self, expansion: str) -> str:
+        value, name = super().value_of(expansion), re.match(r"\$\{?(\w+)", expansion)
+        later = self._reruns.read(name[1]) if name else None
+        return unknown(name[1], value, *later) if name and later else value
+
+    def _launches(self, part: Part) -> Iterator[Launch]:
         for words, end in self._commands(part):
             words = self._without_keywords(words)
             if launch := self._run(words):
@@ -118,7 +140,7 @@ class Script(Variables):
                     redirect = piece[0]
                 elif piece["heredoc"]:
                     heredocs.append((piece, ""))
-                elif piece["end"] and array is None:
+                elif array is None and (piece["end"] or _opens_a_body(written, words)):
                     if words[:1] and words[0].text == "tee":
                         target = words[-1].text
                     heredocs = [(opening, name or target) for opening, name in heredocs]
@@ -170,9 +192,12 @@ class Script(Variables):
             first = words[0].marked
             if first in _OPENERS:
                 self._blocks.append({})
+                self._reruns.open(is_loop=first in _LOOPS, is_function=first == "{")
             elif first in ("else", "elif", *_CLOSERS):
                 self._end_branch()
-                del self._blocks[len(self._blocks) - (first in _CLOSERS) :]
+                if first in _CLOSERS and self._blocks:
+                    self._blocks.pop()
+                    self._reruns.close()
             elif first not in ("then", "do", "!", "function", "$"):
                 break
             if first in ("for", "select") and words[1:]:
@@ -200,6 +225,9 @@ class Script(Variables):
         if len(word.marked) > _MAX_VALUE_CHARACTERS:
             word = Word(unknown(name, word.marked, old.marked if old else ""), word.line)
         self.values[name] = word
+        self._reruns.assigned(name, word.marked, is_change=not old or old.marked != word.marked)
+        if self._exports_all:
+            self._exported.add(name)
 
     def _run(self, words: list[Word]) -> Launch | None:
         command = words[0].marked if words else ""
@@ -211,8 +239,15 @@ class Script(Variables):
             return None
         if command in ("source", ".") and not any("activate" in word.text for word in words):
             self._forget(dict.fromkeys(name for name in self.values if name.isidentifier()))
-        declares = command in ("export", "local", "readonly", "declare")
-        if command == "export":
+        options = " ".join(word.text for word in words[1:])
+        if command == "set" and (sign := re.search(r"(?<!\S)([-+])(\w*a|\w*o allexport)", options)):
+            self._exports_all = sign[1] == "-"
+        if command in ("cp", "mv") or (command in ("sed", "perl") and _IN_PLACE.search(options)):
+            for word in words[-1:] if command in ("cp", "mv") else words[1:]:
+                if posixpath.normpath(word.text) in self.files:
+                    self._keep(word.text, Part("", word.line))
+        declares = command in ("export", "local", "readonly", "declare", "typeset")
+        if command == "export" or (declares and re.match(r"-\w*x", options)):
             self._exported.update(word.marked.partition("=")[0] for word in words[1:])
         if declares:
             words = [word for word in words[1:] if _ASSIGNMENT.match(word.marked)]

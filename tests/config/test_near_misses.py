@@ -1,0 +1,109 @@
+"""Files in which the setting that is easiest to see is not the one that takes effect."""
+
+import pytest
+
+from gpustream import InputError, parse_config
+from gpustream.config import read_config, read_configs
+
+FLAG = "--per_process_gpu_memory_fraction"
+SERVER = f"tensorflow_model_server {FLAG}"
+BASH, IMPORT = "#!/bin/bash\n", "import os, subprocess\nimport tensorflow as tf\n"
+POD = "apiVersion: v1\nkind: Pod\nspec:\n  containers:\n  - image: tensorflow/serving\n"
+GPU = "gpu = tf.config.list_physical_devices('GPU')[0]\n"
+CODE = "import tensorflow as tf; tf.ConfigProto(gpu_options={'per_process_gpu_memory_fraction': 2})"
+WRITES = f"{BASH}echo 'allow_soft_placement: true' > /a\n"
+READS = "tensorflow_model_server --tensorflow_session_config_file=/a"
+
+
+def limit(value):
+    part = f"tf.config.LogicalDeviceConfiguration({value})"
+    return f"{GPU}tf.config.set_logical_device_configuration(gpu, [{part}])\n"
+
+
+# fmt: off
+REFUSED = [
+    (f"{BASH}F=0.5\nstart() {{ {SERVER}=$F; }}\nF=2\nstart", r"line 3: .* depends on \$F"),
+    (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nF=2\nstart", r"line 4: .* depends on \$F"),
+    (f"{BASH}F=0.5\nfor i in 1 2; do\n{SERVER}=$F &\nF=2\ndone", r"line 4: .* depends on \$F"),
+    (f"{BASH}start() {{ tensorflow_model_server $A; }}\nA={FLAG}=2\nstart", "line 2: the flags"),
+    (f"{WRITES}sed -i s/true/false/ /a\n{READS}", "/a depends on"),
+    (f"{WRITES}cp /b /a\n{READS}", "/a depends on"),
+    (f"{BASH}tensorflow_model_server --port=1 \\ \n  {FLAG}=2", "line 3: .* no blank after it"),
+    (f"{POD}    args: {FLAG}=2", "line 6: .* not in the container's command"),
+    (f"image: tensorflow/serving\nextraArgs:\n- {FLAG}=2", "line 3: .* not in the container's"),
+    (f"{POD}    env: [{{name: FLAGS, value: {FLAG}=2}}]", "line 6: .* not in the container's"),
+    (f"{POD}    command: [sh, -c, tensorflow_model_server]\n    args: [{FLAG}=2]",
+     "line 7: .* goes to the shell"),
+    (f"{POD}    command: [sh, -c, 'tensorflow_model_server $@']\n    args: [{FLAG}=2]",
+     "line 7: .* goes to the shell"),
+    (f"{IMPORT}subprocess.run(['tensorflow_model_server', flag])", "line 3: the server's command"),
+    (f"{IMPORT}ppo.tf_session_args['gpu_options']['allow_growth'] = True", "line 3: .* elsewhere"),
+    (f"{IMPORT}{GPU}os.environ['CUDA_VISIBLE_DEVICES'] = '1'\n{limit(1)}", "line 4: .* it first"),
+    (f"{IMPORT}tf.keras.models.load_model('m')\n{limit(1)}", "line 5: .* listed or used"),
+    (f"{IMPORT}class A:\n  mb = 1\nA = Other\n{limit('A.mb')}", "the A of line 5"),
+    (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}", "which may change it"),
+]
+FRACTIONS = [
+    (f"{BASH}F=0.5\nwhile true; do {SERVER}=$F; done\nF=2", [0.5]),
+    (f"{BASH}F=2\nstart() {{ F=0.5; {SERVER}=$F; }}\nF=3\nstart", [0.5]),
+    (f'{BASH}A=--port=1\nlog() {{ echo $A; }}\nA="$A {FLAG}=0.5"\ntensorflow_model_server $A',
+     [0.5]),
+    (f'{BASH}{SERVER}=0.5 &\npython3 -u -c "{CODE}"', [0.5, 2]),
+    (f'{POD}    args: [{FLAG}=0.5]\n  - command: [python, -c]\n    args: ["{CODE}"]', [0.5, 2]),
+    (f"{POD}    command: [sh, -c, 'tensorflow_model_server $@', sh]\n    args: [{FLAG}=2]", [2]),
+    (f"kind: ConfigMap\nmetadata: {{name: m}}\ndata: {{A: {FLAG}=2}}\n---\n"
+     f"{POD}    args: [$(A)]\n    envFrom: [{{configMapRef: {{name: m}}}}]", [2]),
+    (f"{IMPORT}subprocess.Popen(['tensorflow_model_server', f'{FLAG}={{1 / 2}}'])", [0.5]),
+    (f"{IMPORT}tf.compat.v1.disable_eager_execution()\ntf.constant(1)\n{limit(1)}", [0]),
+    (f"{IMPORT}args.mb = 1\nprint(args)\n{limit('args.mb')}", [0]),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("text", "message"), REFUSED)
+def test_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_config(text)
+
+
+@pytest.mark.parametrize(("text", "fractions"), FRACTIONS)
+def test_read(text, fractions):
+    options = [each.config.gpu_options for each in read_configs(text.encode())]
+    assert [each.per_process_gpu_memory_fraction for each in options] == fractions
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_exported"),
+    [
+        ("set -ea\n{}\nset +a", True),
+        ("set -o allexport\n{}", True),
+        ("declare -x {}", True),
+        ("set -a\nset +a\n{}", False),
+        ("set -euo pipefail\ndeclare -r {}", False),
+    ],
+)
+def test_ways_to_export(setting, is_exported):
+    script = f"{BASH}{setting.format('CUDA_VISIBLE_DEVICES=1')}\n{SERVER}=0.5"
+    assert read_config(script.encode()).env == (
+        {"CUDA_VISIBLE_DEVICES": "1"} if is_exported else {}
+    )
+
+
+def test_a_cmd_that_the_entry_point_ignores():
+    read = read_config(f'FROM a\nENTRYPOINT tensorflow_model_server\nCMD ["{FLAG}=2"]'.encode())
+    assert [(notice.code, notice.field) for notice in read.notices] == [("flag-ignored", FLAG)]
+    assert read.config == parse_config("")
+
+
+def test_inline_python_gets_its_commands_variables():
+    script = f'{BASH}CUDA_VISIBLE_DEVICES=1 python -c "{CODE}"'
+    assert read_config(script.encode()).env == {"CUDA_VISIBLE_DEVICES": "1"}
+
+
+@pytest.mark.parametrize(
+    ("session", "codes"),
+    [("tf.Session()", ["flag-ignored"]), ("tf.Session(config=c)", []), ("requests.Session()", [])],
+)
+def test_a_config_that_no_session_gets(session, codes):
+    read = read_config(f"{IMPORT}c = tf.ConfigProto(allow_soft_placement=True)\n{session}".encode())
+    assert [notice.code for notice in read.notices] == codes
