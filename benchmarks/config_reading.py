@@ -1,7 +1,6 @@
 """CPU time and memory of reading the largest configs, beside protobuf's own parser.
 
-Usage: python benchmarks/config_reading.py [--mib N] [CASE...]. Exits with 1 if a target is missed,
-unless it is that for memory and protobuf's parser needs about as much.
+Usage: python benchmarks/config_reading.py [--mib N] [CASE...]. Exits with 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -20,8 +19,6 @@ from gpustream.config import ConfigProto, read_config
 
 MAX_TIME_RATIO = 2
 MAX_MEMORY_RATIO = 10
-# A parser that only skips blanks is done in a few passes over memory. No ratio to that is steady.
-NOISE_FLOOR_S = 0.25
 
 # Each is a start, a piece to repeat with its number in it, and an end.
 CASES = {
@@ -91,12 +88,12 @@ def main() -> int:
                 measure(reader, path) for reader in ("gpustream", "protobuf")
             )
             path.unlink()
-            is_slow = ours > max(MAX_TIME_RATIO * theirs, NOISE_FLOOR_S)
-            is_miss = is_slow or memory > MAX_MEMORY_RATIO
-            missed |= is_slow or memory > max(MAX_MEMORY_RATIO, 1.25 * their_memory)
+            misses = "  MISSED: time" * (ours > MAX_TIME_RATIO * theirs)
+            misses += "  MISSED: memory" * (memory > MAX_MEMORY_RATIO)
+            missed |= bool(misses)
             print(
                 f"{case:14} {ours:6.2f} {theirs:8.2f} {ours / theirs:6.2f} {memory:7.1f} "
-                f"{their_memory:8.1f}{'  MISSED' * is_miss}",
+                f"{their_memory:8.1f}{misses}",
                 flush=True,
             )
     return int(missed)
