@@ -9,7 +9,6 @@ target is missed.
 from __future__ import annotations
 
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -30,11 +29,15 @@ from gpustream.host.survey import survey
 from gpustream.runtime.simulator import Simulator
 
 ROUNDS, CALLS, STARTS, TENANTS = 60, 100, 11, 200
+PAUSE_S = 0.005
 COMMAND = [sys.executable, "-m", "gpustream"]
+WITH_WORK = "with device.urgent(): buffer.fill(0)"
+# Each statement, and how many times it runs between two pauses.
 STATEMENTS = {
-    "urgent()": "with device.urgent(): pass",
-    "urgent() that leaves work queued": "with device.urgent(): buffer.fill(0)",
-    "unopposed pace()": "device.pace()",
+    "urgent()": ("with device.urgent(): pass", CALLS),
+    "urgent() that leaves work queued, back to back": (WITH_WORK, CALLS),
+    "the same after a pause": (WITH_WORK, 1),
+    "unopposed pace()": ("device.pace()", CALLS),
 }
 
 
@@ -52,14 +55,13 @@ def call_costs() -> Iterator[Row]:
         for name in (None, "timed")
     ]
     spaces = [{"device": each[0], "buffer": each[0].allocate(8)} for each in runtimes]
-    for what, statement in STATEMENTS.items():
-        timers = [
-            timeit.Timer(statement, timer=time.thread_time, globals=space) for space in spaces
-        ]
-        rounds = []
-        for _ in range(ROUNDS):
-            rounds.append([timer.timeit(CALLS) / CALLS * 1e6 for timer in timers])
-            for runtime in runtimes:
+    for what, (statement, calls) in STATEMENTS.items():
+        timers = [timeit.Timer(statement, globals=space) for space in spaces]
+        rounds: list[list[float]] = [[] for _ in range(ROUNDS)]
+        for times_us in rounds:
+            for timer, runtime in zip(timers, runtimes, strict=True):
+                time.sleep(PAUSE_S)
+                times_us.append(timer.timeit(calls) / calls * 1e6)
                 runtime[0].synchronize()
         plain, joined = map(statistics.median, zip(*rounds, strict=True))
         yield Row(what, f"{plain:.2f} µs", f"{joined:.2f} µs", "+10 µs", joined - plain < 10)
@@ -74,20 +76,19 @@ def call_costs() -> Iterator[Row]:
         runtime.close()
 
 
-def cpu_seconds(command: list[str]) -> float:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+def seconds_of(command: list[str]) -> float:
+    start = time.perf_counter()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return time.perf_counter() - start
 
 
 def start_up_cost() -> Row:
-    what = 'python -c "import torch", CPU time'
+    what = 'python -c "import torch"'
     if not find_spec("torch"):
         return Row(what, "", "not measured: no PyTorch", "1.10 x", False)
     plain = [sys.executable, "-c", "import torch"]
     commands = plain, [*COMMAND, "run", "--memory", "1GiB", "--", *plain]
-    pairs = [[cpu_seconds(command) for command in commands] for _ in range(STARTS + 1)][1:]
+    pairs = [[seconds_of(command) for command in commands] for _ in range(STARTS + 1)][1:]
     without, under_run = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(second / first for first, second in pairs)
     return Row(what, f"{without:.2f} s", f"{under_run:.2f} s, {ratio:.3f} x", "1.10 x", ratio < 1.1)
@@ -95,7 +96,7 @@ def start_up_cost() -> Row:
 
 def seconds_of_top(tenant_count: int) -> float:
     assert len(survey()["tenants"]) == tenant_count
-    return min(cpu_seconds([*COMMAND, "top"]) for _ in range(3))
+    return min(seconds_of([*COMMAND, "top"]) for _ in range(3))
 
 
 def top_cost() -> Row:
@@ -105,7 +106,7 @@ def top_cost() -> Row:
         holding = Gpu(f"GPU-{index % 8}", 0, 80 << 30, 520 << 20, True).holding(1 << 30, 0, 0)
         entry.write(ledger, Record("", f"worker {index}", index, "normal", holdings=(holding,)))
     full = seconds_of_top(TENANTS)
-    what = f"top with none and {TENANTS}, CPU time"
+    what = f"top with none and {TENANTS}"
     return Row(what, f"{empty:.2f} s", f"{full:.2f} s", "1 s", full < 1)
 
 
