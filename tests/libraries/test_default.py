@@ -1,5 +1,6 @@
 """Memory on threads and streams that are nobody's: `use(default=True)`, and the warning without."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -104,3 +105,14 @@ def test_more_than_64_mib_outside_the_caps_logs_one_warning(library, gpu, caplog
     (message,) = escapes(caplog)
     assert message.startswith("134.00 MiB" if library.name == "torch" else "70.00 MiB")
     assert "use(default=True)" in message
+
+
+def test_a_library_that_is_imported_inside_a_block_is_named(cupy, gpu, caplog, monkeypatch):
+    monkeypatch.delitem(sys.modules, "cupy")
+    with gpu["serve"].use():
+        pass
+    assert caplog.messages == []
+    with gpu["serve"].use():
+        sys.modules["cupy"] = cupy
+    (message,) = caplog.messages
+    assert message.startswith("cupy was imported while a use() block")

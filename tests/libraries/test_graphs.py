@@ -2,10 +2,12 @@
 
 import contextlib
 import gc
+import threading
 
 import pytest
 
 from gpustream import Runtime, Slice
+from gpustream.interop import captures
 from libraries.arrays import bytes_in, filled
 from libraries.tensors import in_use_mib, multiply, take
 from support import MIB, busy
@@ -214,3 +216,68 @@ def test_without_install_a_graph_is_charged_too(torch, gpu, charged):
     assert 100 <= charged()[0] <= 102
     del graph
     assert charged()[0] <= 2
+
+
+@pytest.mark.route("install", "pool")
+def test_a_block_that_opens_during_a_capture_leaves_the_graph_its_memory(torch, gpu):
+    serve, graph = gpu["serve"], torch.cuda.CUDAGraph()
+    with serve.use("torch"):
+        stream = torch.cuda.current_stream()
+        take(torch, 30)  # which a MemPool keeps for the next tensor
+    with torch.cuda.graph(graph, stream=stream), serve.use("torch"):
+        address = take(torch, 30).zero_().data_ptr()
+    with serve.use("torch"):
+        later = take(torch, 30)
+    assert later.data_ptr() != address
+    assert in_use_mib(serve) >= 60
+
+
+@pytest.mark.route("install", "pool")
+def test_pytorch_cannot_allocate_in_cupys_capture(torch, cupy, gpu):
+    with gpu["serve"].use():
+        take(torch, 30)
+        stream = cupy.cuda.get_current_stream()
+        stream.begin_capture()
+        try:
+            with pytest.raises(RuntimeError, match="stream that is capturing"):
+                take(torch, 30)
+        finally:
+            stream.end_capture()
+
+
+def test_graphs_of_two_devices_share_no_workspace(torch, gpu, charged):
+    """torch.cuda.graph captures them all on one stream, and the devices replay at the same time."""
+    graphs = [torch.cuda.CUDAGraph() for _ in gpu]
+    multiply(torch)
+    stream = torch.cuda.Stream()
+    for device, graph in zip(gpu, graphs, strict=True):
+        with device.use("torch"), torch.cuda.graph(graph, stream=stream):
+            multiply(torch)
+    first, second = charged()
+    assert first == second
+    del graphs[0]
+    assert charged() == [0, second]
+
+
+def test_a_capture_that_ends_beside_another_keeps_its_own_memory(cupy, gpu):
+    ended, other_ended, taken = threading.Event(), threading.Event(), []
+
+    def end_another():
+        ended.wait()
+        taken.extend(captures.end_capture(lambda: None)[1])
+        other_ended.set()
+
+    def end_slowly():
+        graph = type(stream).end_capture.__wrapped__(stream)
+        ended.set()
+        other_ended.wait(0.3)
+        return graph
+
+    (thread := threading.Thread(target=end_another, daemon=True)).start()
+    with gpu["serve"].use("cupy"):
+        stream = cupy.cuda.get_current_stream()
+        stream.begin_capture()
+        cupy.empty(MIB, "uint8")
+        _, arenas = captures.end_capture(end_slowly)
+    thread.join()
+    assert (len(arenas), taken) == (1, [])

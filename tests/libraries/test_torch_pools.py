@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import io
+import logging
 import os
 import threading
 import warnings
@@ -233,3 +235,26 @@ def test_a_pool_with_use_on_oom_is_the_last_resort_at_the_cap(torch, gpu, charge
         with pytest.raises(torch.OutOfMemoryError, match=r"cannot allocate 450\.00 MiB"):
             take(torch, 450)
     assert (charged(), pool.use_count()) == ([400, 0], 1)
+
+
+@pytest.mark.route("pool")
+def test_switching_caching_off_does_not_remove_the_cap(torch, gpu):
+    with gpu["serve"].use("torch"):
+        torch.cuda.memory.caching_allocator_enable(False)
+        try:
+            with pytest.raises(RuntimeError, match=r"bypassed the block's MemPool.*install\(\)"):
+                take(torch, 600)
+        finally:
+            torch.cuda.memory.caching_allocator_enable(True)
+
+
+@pytest.mark.route("pool")
+@in_own_process
+def test_a_pool_from_before_the_first_block_does_not_escape_in_silence():
+    import torch
+
+    pool, log = torch.cuda.MemPool(), io.StringIO()
+    logging.getLogger("gpustream").addHandler(logging.StreamHandler(log))
+    with Runtime([Slice("256MiB")]) as gpu, gpu[0].use("torch"), torch.cuda.use_mem_pool(pool):
+        _kept = [take(torch, 30) for _ in range(3)]
+    assert "90.00 MiB was allocated on GPU 0 outside every cap" in log.getvalue()

@@ -140,6 +140,9 @@ void BindTorch(py::module_& module) {
       "torch_set_limit",
       [](int gpu, std::size_t nbytes) { TorchUsage::Get().SetLimit(TorchDriver(), gpu, nbytes); },
       "gpu"_a, "nbytes"_a);
+  module.def(
+      "torch_mark_device_pool",
+      [](const TorchPools::Key& key) { TorchPools::Get().MarkDevicePool(key); }, "key"_a);
   module.def("torch_pool_begun_last", TorchPools::BegunLast);
   module.def(
       "torch_abandon_pool", [](const TorchPools::Key& key) { TorchPools::Get().Abandon(key); },

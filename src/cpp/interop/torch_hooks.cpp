@@ -43,7 +43,9 @@ Route FindPayer(Gpu gpu, CUstream stream) {
   const Driver& driver = TorchDriver();
   Route route = Routes::Get().OfStream(driver, stream);
   if (!route) return Routes::Get().OfDefault(driver, gpu, stream);
-  return is_installed ? std::move(route) : Route{};
+  if (is_installed) return route;
+  RefuseCapture(*route.stream);
+  return {};
 }
 
 using FromTorch = DataPtr (*)(std::size_t nbytes, Gpu gpu, CUstream stream);
@@ -56,10 +58,24 @@ DataPtr AllocateFromTorch(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUs
   if (pools.any_open()) relaxed.emplace();
   DataPtr memory = from_torch(nbytes, gpu, stream);
   const auto home = pool ? pools.HomeOf(memory.data) : TorchPools::Home::kElsewhere;
+  const bool has_escaped = memory.data != nullptr && home == TorchPools::Home::kElsewhere;
+  if (has_escaped && pool && pool->is_device_pool) {
+    throw ConfigError(
+        "PyTorch bypassed the block's MemPool, as it does after caching_allocator_enable(False), "
+        "so "
+        "the tensor would not be capped. Call gpustream.interop.torch.install() before PyTorch "
+        "starts CUDA, or switch caching back on.");
+  }
   // torch.compile's graphs insist that their tensors have raw_deleter(), which without install()
   // is still PyTorch's.
   const bool must_keep_deleter = !is_installed && pool && home != TorchPools::Home::kDevicePool;
-  if (!must_keep_deleter) Adopt(memory, home == TorchPools::Home::kElsewhere ? nbytes : 0);
+  if (!must_keep_deleter) {
+    Adopt(memory, has_escaped ? nbytes : 0);
+  } else if (has_escaped && TorchUsage::Get().open_blocks > 0) {
+    // Its free is not seen, so it counts until its address is used again.
+    TorchUsage::Get().AddTensor(TorchDriver(), gpu, memory.data, nbytes,
+                                memory.owner.get_deleter());
+  }
   return memory;
 }
 

@@ -9,10 +9,20 @@ namespace {
 thread_local const TorchPools::Destination* destination = nullptr;
 thread_local std::optional<TorchPools::Key> begun_last;
 
+bool IsCapturing(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return stream != nullptr &&
+         TorchDriver().StreamIsCapturing.Try(stream, &status) == CUDA_SUCCESS &&
+         status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 }  // namespace
 
-TorchPools::Destination::Destination(Key pool, std::shared_ptr<Tenant> payer)
-    : key(std::move(pool)), tenant(std::move(payer)), outer_(std::exchange(destination, this)) {}
+TorchPools::Destination::Destination(Key pool, std::shared_ptr<Tenant> payer, bool of_device)
+    : key(std::move(pool)),
+      tenant(std::move(payer)),
+      is_device_pool(of_device),
+      outer_(std::exchange(destination, this)) {}
 
 TorchPools::Destination::~Destination() { destination = outer_; }
 
@@ -55,6 +65,11 @@ void TorchPools::SetLastResort(Key key, bool is_one) {
     pool->second.is_last_resort = is_one;
 }
 
+void TorchPools::MarkDevicePool(Key key) {
+  const std::lock_guard lock(mutex_);
+  pools_[key].is_device_pool = true;
+}
+
 std::vector<TorchPools::Key> TorchPools::LastResortsOf(const Tenant& tenant) {
   std::vector<Key> keys;
   const std::lock_guard lock(mutex_);
@@ -77,6 +92,11 @@ void TorchPools::Begin(Key key, torch::StreamFilter filter) {
     for (const auto& each : Routes::Get().TenantsOn(TorchDriver(), key.first)) {
       if (each == tenant || each->stream->handle() == stream) each->allocator->PrepareForCapture();
     }
+    SetWorkspacesAside(stream, key, tenant);
+  } else if (const std::lock_guard lock(mutex_);
+             pools_.contains(key) && pools_[key].is_device_pool) {
+    // A graph would keep the address of memory that this pool goes on to reuse.
+    filter = [claims = std::move(filter)](CUstream on) { return claims(on) && !IsCapturing(on); };
   }
   const std::lock_guard creating(creating_);
   Hold(key, nullptr);
@@ -122,6 +142,7 @@ void TorchPools::End(Key key) {
 
 void TorchPools::Release(Key key) {
   const torch::Native& native = *torch::FindNative();
+  std::vector<std::shared_ptr<void>> workspaces;
   {
     const std::lock_guard creating(creating_);
     if (CountHolds(key).value_or(0) == 0) return;  // Abandon has done it
@@ -130,10 +151,12 @@ void TorchPools::Release(Key key) {
     const std::lock_guard lock(mutex_);
     Pool& pool = pools_[key];
     pool.held = false;
+    workspaces.swap(pool.workspaces);
     // A workspace that was first needed during a capture lies in the graph's memory.
     if (pool.segments > 0) retired_.insert(pool.streams.begin(), pool.streams.end());
     any_dead_ = true;
   }
+  workspaces.clear();
   CleanUp([&] { DropWorkspaces(); });
   Sweep();
 }
@@ -193,7 +216,9 @@ void TorchPools::FindDestination(torch::Gpu gpu, CUstream stream,
   const auto open = std::find_if(open_.rbegin(), open_.rend(), [&](const Open& each) {
     return each.key.first == gpu && each.filter(stream);
   });
-  if (open != open_.rend()) found.emplace(open->key, pools_[open->key].tenant.lock());
+  if (open == open_.rend()) return;
+  const Pool& pool = pools_[open->key];
+  found.emplace(open->key, pool.tenant.lock(), pool.is_device_pool);
 }
 
 TorchPools::Home TorchPools::HomeOf(void* pointer) {
@@ -288,6 +313,27 @@ void TorchPools::Retire(const std::set<CUstream>& streams) {
   }
   DropWorkspaces();
   Sweep();
+}
+
+void TorchPools::SetWorkspacesAside(CUstream stream, Key key,
+                                    const std::shared_ptr<Tenant>& tenant) {
+  const auto may_use_them = [&](const Pool& pool) {
+    return pool.held && pool.streams.contains(stream);
+  };
+  const auto is_anothers = [&](const auto& entry) {
+    const std::weak_ptr<Tenant>& payer = entry.second.tenant;
+    return entry.first != key && may_use_them(entry.second) &&
+           (payer.owner_before(tenant) || tenant.owner_before(payer));
+  };
+  if (const std::lock_guard lock(mutex_); std::ranges::none_of(pools_, is_anothers)) return;
+  const std::shared_ptr<void> taken = torch::TakeBlasWorkspaces(stream);
+  if (!taken) return;
+  const std::lock_guard lock(mutex_);
+  for (auto& [each, pool] : pools_) {
+    if (!may_use_them(pool)) continue;
+    pool.workspaces.push_back(taken);
+    pool.streams.erase(stream);
+  }
 }
 
 void TorchPools::DropWorkspaces() {

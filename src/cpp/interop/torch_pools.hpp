@@ -28,13 +28,14 @@ class TorchPools {
   // The pool that an allocation goes to. While it lives, new segments of this thread are for it.
   class Destination {
    public:
-    Destination(Key pool, std::shared_ptr<Tenant> payer);
+    Destination(Key pool, std::shared_ptr<Tenant> payer, bool of_device = false);
     Destination(const Destination&) = delete;
     Destination& operator=(const Destination&) = delete;
     ~Destination();
 
     const Key key;
     const std::shared_ptr<Tenant> tenant;  // of the block in which the pool was last entered
+    const bool is_device_pool;
 
    private:
     const Destination* outer_;
@@ -51,6 +52,9 @@ class TorchPools {
   void End(Key key);
   void Release(Key key);
   void EmptyCache(torch::PoolId id);
+
+  // The pool is use()'s own. It is passed over on a stream that is capturing.
+  void MarkDevicePool(Key key);
 
   bool any_open() const noexcept { return any_open_; }
   // Sets `found` if PyTorch would serve the stream from a pool, in this thread.
@@ -84,10 +88,12 @@ class TorchPools {
     bool held = true;
     bool abandoned = false;
     bool is_last_resort = false;
+    bool is_device_pool = false;
     std::size_t segments = 0;
     std::weak_ptr<Tenant> tenant;
-    std::set<CUstream> streams;   // that it was used or captured on
-    std::set<CUstream> replayed;  // that all its segments are recorded on
+    std::set<CUstream> streams;                     // that it was used or captured on
+    std::set<CUstream> replayed;                    // that all its segments are recorded on
+    std::vector<std::shared_ptr<void>> workspaces;  // of its graphs, which PyTorch has forgotten
   };
 
   struct Segment {
@@ -106,6 +112,8 @@ class TorchPools {
   static std::optional<int> CountHolds(Key key);
   bool IsOpen(Key key);
   void DropWorkspaces();
+  // Before a capture, so that graphs of two payers, which may run at once, share no workspace.
+  void SetWorkspacesAside(CUstream stream, Key key, const std::shared_ptr<Tenant>& tenant);
 
   std::recursive_mutex creating_;
   std::shared_ptr<void> source_;  // guarded by `creating_`, and kept for good

@@ -311,17 +311,22 @@ void ReportToProfiler(void* pointer, std::int64_t nbytes, std::size_t in_use_byt
 void DropBlasWorkspaces(CUstream stream) {
   const Pieces& pieces = GetPieces();
   if (pieces.drop_workspaces != nullptr) return pieces.drop_workspaces(stream);
-  std::vector<DataPtr> dropped;  // freed once the lock is let go
-  for (const auto find : pieces.workspaces) {
+  TakeBlasWorkspaces(stream);
+}
+
+std::shared_ptr<void> TakeBlasWorkspaces(CUstream stream) {
+  const auto taken = std::make_shared<std::vector<DataPtr>>();
+  for (const auto find : GetPieces().workspaces) {
     if (find == nullptr) continue;
     Workspaces& all = find();
     const std::lock_guard lock(all.mutex);
     for (auto& [key, workspace] : all.by_handle_and_stream) {
-      if (std::get<1>(key) == stream) dropped.push_back(std::move(workspace));
+      if (std::get<1>(key) == stream) taken->push_back(std::move(workspace));
     }
     std::erase_if(all.by_handle_and_stream,
                   [&](const auto& entry) { return std::get<1>(entry.first) == stream; });
   }
+  return taken->empty() ? nullptr : taken;
 }
 
 void ThrowOutOfMemory(const std::string& cause) {

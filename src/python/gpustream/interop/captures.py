@@ -77,6 +77,8 @@ class Piece:
 
 
 _lock = threading.RLock()
+# Held from a capture's end until its graph has the arenas, or another thread would take them.
+_ending = threading.RLock()
 _open: dict[tuple[int, int], Arena] = {}
 _of_unseen_graphs: list[Arena] = []  # kept for good, as nothing will say when those graphs go
 
@@ -92,7 +94,8 @@ def lend(lender: Lender, nbytes: int, stream: _AnyStream) -> Piece:
 
 
 def before_capture(gpu: int, stream: _AnyStream, stacklevel: int) -> None:
-    _of_unseen_graphs.extend(_take_ended())
+    with _ending:
+        _of_unseen_graphs.extend(_take_ended())
     if (block := block_on(gpu)) is None:
         return
     resources = block.resources
@@ -110,11 +113,12 @@ def before_capture(gpu: int, stream: _AnyStream, stacklevel: int) -> None:
 
 def end_capture(end: Callable[[], _T]) -> tuple[_T, list[Arena]]:
     """Run the call that ends a capture. Its graph has to keep the arenas that come back."""
-    _of_unseen_graphs.extend(_take_ended())
-    try:
-        result = end()
-    finally:
-        arenas = _take_ended()
+    with _ending:
+        _of_unseen_graphs.extend(_take_ended())
+        try:
+            result = end()
+        finally:
+            arenas = _take_ended()
     return result, arenas
 
 

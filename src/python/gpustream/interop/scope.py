@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import logging
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _Library = tuple[Adapter, ModuleType]
+_log = logging.getLogger("gpustream")
 
 
 class Scope:
@@ -111,6 +114,8 @@ class Scope:
 
 def _imported_libraries(block: Block) -> list[_Library]:
     found = imported()
+    if len(found) < len(ADAPTERS) and not block.resources.card.description.simulated:
+        block.on_exit(_warn_of_late_imports, block.device, found)
     if found and block.resources.card.description.simulated:
         names = " and ".join(adapter.MODULE for adapter, _ in found)
         warnings.warn(
@@ -120,6 +125,18 @@ def _imported_libraries(block: Block) -> list[_Library]:
         )
         return []
     return [each for each in found if each[0].has_cuda(each[1])]
+
+
+def _warn_of_late_imports(device: VirtualDevice, at_entry: Sequence[_Library]) -> None:
+    if sum(map(sys.modules.__contains__, ADAPTERS)) == len(at_entry):
+        return
+    for name in [each[0].MODULE for each in imported() if each not in at_entry]:
+        _log.warning(
+            "%s was imported while a use() block of %s was open, so what it did there was on no "
+            "virtual device and under no cap. Import it before the block.",
+            name,
+            device.name,
+        )
 
 
 def _become_default(block: Block, libraries: Sequence[_Library]) -> None:

@@ -104,7 +104,10 @@ def follow_configured_fraction(torch: Any, gpu: int) -> None:
 
 
 def new_pool(torch: Any) -> Any:
-    return torch.cuda.MemPool(_segment_allocator(torch).allocator())
+    pool = torch.cuda.MemPool(_segment_allocator(torch).allocator())
+    if _hooked:
+        core.torch_mark_device_pool((torch.cuda.current_device(), pool.id))
+    return pool
 
 
 def _wrappers(torch: Any) -> list[tuple[str, Callable[..., Any]]]:
