@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpustream import ClosedError, ConfigError, Runtime, Slice
+from gpustream.runtime.device import resources_of
 from support import MIB, contents, fresh_host, leaks, run_python
 
 NUMPY_TYPES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
@@ -294,3 +296,23 @@ def test_the_exit_does_not_touch_a_consumers_stream():
         Path(__file__).parents[1],
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "0 violations", "")
+
+
+@pytest.mark.parametrize(
+    "consume",
+    [lambda view: view.__dlpack__(), lambda view: np.from_dlpack(AsHostMemory(view, True))],
+)
+def test_the_thread_that_drops_an_export_frees_it(sim_runtime, consume):
+    """Or the main thread would, and would wait for that device's heap during a resize."""
+    device, seen, begin = sim_runtime["batch"], [], threading.Lock()
+
+    def drop():
+        with begin:
+            consume(device.allocate(MIB).view("uint8"))
+            seen.append(resources_of(device).memory.peek_stats()["in_use_bytes"])
+
+    thread = threading.Thread(target=drop)
+    with begin:
+        thread.start()
+    thread.join()
+    assert seen == [0]

@@ -64,15 +64,24 @@ void HandTo(py::handle self, py::handle stream) {
   Follow(*consumer, producers);
 }
 
+bool HoldsGil() noexcept {
+  const PyThreadState* mine = PyGILState_GetThisThreadState();
+  return mine != nullptr && mine == py::detail::get_thread_state_unchecked();
+}
+
 // What a consumer owns. It may delete it in any thread, without the GIL.
 template <typename Managed>
 struct Export {
   Managed managed;
   std::vector<std::int64_t> shape;
   std::vector<std::int64_t> strides;
-  std::shared_ptr<void> pin;
+  py::object pin;
 
-  static void Delete(Managed* managed) { delete static_cast<Export*>(managed->owner); }
+  // A free may wait for its heap. If it is put off, that falls to any tenant's thread.
+  static void Delete(Managed* managed) {
+    const std::unique_ptr<Export> exported(static_cast<Export*>(managed->owner));
+    if (IsExiting() || !HoldsGil()) Defer([pin = exported->pin.release()] { pin.dec_ref(); });
+  }
 
   // A consumer renames the capsule when it takes over.
   static void DeleteIfUnused(PyObject* capsule) {
@@ -89,7 +98,8 @@ py::object Encapsulate(py::handle pin, dlpack::Tensor tensor, py::handle shape) 
   for (std::size_t i = exported->shape.size(); i > 1; --i) {
     exported->strides[i - 2] = exported->strides[i - 1] * exported->shape[i - 1];
   }
-  exported->pin = KeepAlive(pin);
+  RunDeferred();  // or earlier exports would pile up while the main thread is busy
+  exported->pin = py::reinterpret_borrow<py::object>(pin);
   tensor.dimensions = static_cast<std::int32_t>(exported->shape.size());
   tensor.shape = exported->shape.data();
   tensor.strides = exported->strides.data();
