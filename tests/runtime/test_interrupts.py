@@ -8,6 +8,7 @@ import pytest
 
 from gpustream import Runtime, Slice
 from support import MIB, fresh_host, leaks, run_python
+from tenants import listed
 
 pytestmark = [pytest.mark.usefixtures("interruptible"), pytest.mark.timeout(60)]
 
@@ -122,3 +123,24 @@ def test_the_process_ends_at_ctrl_c_though_its_work_never_does():
     """)
     assert done.returncode == -signal.SIGINT
     assert done.stderr.endswith("\nKeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize("ending", ["close", "with"])
+def test_a_tenant_stays_listed_until_its_memory_has_gone(ending, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUSTREAM_LEDGER", str(tmp_path))
+    host = fresh_host()
+    runtime = Runtime(LAYOUTS["fixed"], simulate=host, tenant="first")
+    with host.hold():
+        work_on(runtime)
+        if ending == "with":
+            runtime.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
+        else:
+            with pytest.raises(KeyboardInterrupt):
+                interrupted(runtime.close)
+        runtime.close()
+        del runtime
+        assert leaks(host)["device_bytes"] > 0
+        assert listed() == {"first": 16 * MIB}
+    with Runtime(simulate=host, tenant="second"):
+        assert listed().keys() == {"second"}
+    assert listed() == {}

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from gpustream._util.sizes import MIB, parse_size
 from gpustream._util.wording import counted
@@ -21,7 +22,12 @@ from gpustream.planning import GpuDescription, Plan, Slice, plan
 from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of, set_limits
 
+if TYPE_CHECKING:
+    from gpustream._core import Driver
+
 _PAGE_BYTES = 2 * MIB
+# The threads that wait for the memory of Runtimes whose close() did not.
+_departures: weakref.WeakKeyDictionary[threading.Thread, Driver] = weakref.WeakKeyDictionary()
 
 
 class Membership(Part):
@@ -29,10 +35,14 @@ class Membership(Part):
 
     resizable = True
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, driver: Driver) -> None:
         super().__init__("a Runtime")
         if name is not None:
             check_name(name)
+        for departure, its_driver in list(_departures.items()):
+            if its_driver is driver:  # or it would be refused for its own forerunner's sake
+                departure.join()
+        self._driver = driver
         self._budget = the_budget() if os.environ.get(VARIABLE) else None
         self._pid = os.getpid()
         self._gpus: dict[int, Gpu] = {}
@@ -40,6 +50,7 @@ class Membership(Part):
         self._memories: list[tuple[int, weakref.ref[core.Memory]]] = []
         self._resizing = threading.RLock()
         self._has_left = False
+        self._is_departing = False
         # Last, since its thread calls back.
         self._tenant = self._budget.tenant if self._budget else Tenant(name or "", "normal", self)
 
@@ -100,6 +111,23 @@ class Membership(Part):
         return {gpu: self.usage(gpu, 0) for gpu in self._gpus.values()}
 
     def leave(self) -> None:
+        if not self._is_departing:
+            self._leave_now()
+
+    def leave_after_releases(self) -> None:
+        """Keep the limits until the releases that were left running have given the memory back."""
+        if self._is_departing or self._has_left:
+            return
+        departure = threading.Thread(target=self._depart, name="gpustream-leaving", daemon=True)
+        departure.start()
+        self._is_departing, _departures[departure] = True, self._driver
+
+    def _depart(self) -> None:
+        for ordinal in self._gpus:
+            self._driver.wait_for_releases(ordinal)
+        self._leave_now()
+
+    def _leave_now(self) -> None:
         self._has_left = True
         if self._budget is None:
             self._tenant.leave()

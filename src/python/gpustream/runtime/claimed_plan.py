@@ -17,7 +17,7 @@ from gpustream.runtime.machine import Machine, SimulatedHost
 from gpustream.runtime.resources import Card
 
 if TYPE_CHECKING:
-    from gpustream._core import Context
+    from gpustream._core import Context, Driver
     from gpustream.host.membership import Membership
 
 
@@ -40,7 +40,7 @@ class ClaimedPlan:
         self.machine = Machine(simulate)
         self.contexts: dict[int, Context] = {}
         #: Its place in the host's ledger, if it has one.
-        self.membership = _membership(tenant)
+        self.membership = _membership(tenant, self.machine.driver)
         try:
             self._claim(opened_at)
         except BaseException:
@@ -83,10 +83,12 @@ class ClaimedPlan:
             self.plan.copy_stream_count,
         )
 
-    def abandon(self) -> None:
+    def abandon(self, releases_are_running: bool = False) -> None:
         self.contexts.clear()
         self.claim.release()
-        if self.membership:
+        if self.membership and releases_are_running:
+            self.membership.leave_after_releases()
+        elif self.membership:
             self.membership.leave()
 
     def _measure(self, ordinal: int) -> GpuDescription:
@@ -99,13 +101,13 @@ class ClaimedPlan:
         return plan_config(self.config, Host(tuple(gpus), os.environ, masked=True), self._sms)
 
 
-def _membership(tenant: str | None) -> Membership | None:
+def _membership(tenant: str | None, driver: Driver) -> Membership | None:
     """Under `gpustream run` or Ray every Runtime counts against the process's cap."""
     if tenant is None and not os.environ.get("GPUSTREAM_TENANT"):
         return None
     from gpustream.host.membership import Membership
 
-    return Membership(tenant)
+    return Membership(tenant, driver)
 
 
 def _read_once(config: Any) -> Any:

@@ -56,6 +56,7 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         # Ctrl-C, an exit or a cancellation means "now", so the block does not wait for the GPU.
         if any(isinstance(e, BaseException) and not isinstance(e, Exception) for e in exception):
+            self._left_work_running = True
             for device in self._devices:
                 leave_work_running(device)
         self.close()
@@ -151,14 +152,19 @@ class Runtime:
             return
         with contextlib.ExitStack() as steps:  # every step runs, whichever fails
             steps.callback(core.run_deferred)
-            steps.callback(self._claimed.abandon)
+            steps.push(self._give_up_gpus)
             for device in self._devices:
                 steps.callback(close_device, device)
+
+    def _give_up_gpus(self, failure: type[BaseException] | None, *_: object) -> None:
+        # A signal's handler may raise anything, so any failure may have ended a wait.
+        self._claimed.abandon(releases_are_running=self._left_work_running or failure is not None)
 
     def _start(self, claimed: ClaimedPlan, log_findings: bool) -> None:
         self._claimed = claimed
         self._devices: list[VirtualDevice] = []
         self._resizing = threading.RLock()
+        self._left_work_running = False
         try:
             _accept(self.plan)
             if log_findings:
