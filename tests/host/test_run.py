@@ -97,7 +97,9 @@ def test_a_runtime_counts_against_the_cap(tenants, cli, monkeypatch):
     process("runtime = start('32MiB', '16MiB')")
     with pytest.raises(Failed, match="app is limited"):
         process("runtime.set_memory_limits({0: '50MiB'})")
-    assert "it holds 48 MiB" in cli("limit", "app", "40MiB").stderr
+    refusal = cli("limit", "app", "40MiB").stderr
+    assert "it holds 48 MiB" in refusal
+    assert "set_memory_limits()" in refusal
     assert cli("limit", "app", "128MiB").code == 0
     process("runtime.set_memory_limits({0: '100MiB'}); kept = runtime[0].allocate(1)")
     with pytest.raises(Failed, match="a Runtime holds 2 MiB"):

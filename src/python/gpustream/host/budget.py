@@ -29,6 +29,8 @@ class Part:
 
     #: Whether the process's limit can change while it runs.
     resizable = False
+    #: Ends the refusal of a lower limit, if it keeps more than it uses.
+    advice = ""
 
     def __init__(self, title: str) -> None:
         self.title = title
@@ -191,6 +193,7 @@ class Budget:
                     raise ConfigError(
                         f"it holds {format_size(self._held(gpu, None))} of GPU {gpu.ordinal} even "
                         f"with its caches emptied, which is more than {format_size(after[gpu])}"
+                        + "".join({part.advice for part in self._parts[gpu]})
                     )
         except BaseException:
             self._caps = before

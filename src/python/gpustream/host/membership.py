@@ -34,6 +34,10 @@ class Membership(Part):
     """It keeps no device alive, so a Runtime that is dropped leaves as one that is closed does."""
 
     resizable = True
+    advice = (
+        ". A Runtime holds its devices' whole limits, used or not, until the program lowers them "
+        "with set_memory_limits()"
+    )
 
     def __init__(self, name: str | None, driver: Driver) -> None:
         super().__init__("a Runtime")
