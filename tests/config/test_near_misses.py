@@ -40,6 +40,7 @@ REFUSED = [
     (f"{IMPORT}ppo.tf_session_args['gpu_options']['allow_growth'] = True", "line 3: .* elsewhere"),
     (f"{IMPORT}{GPU}os.environ['CUDA_VISIBLE_DEVICES'] = '1'\n{limit(1)}", "line 4: .* it first"),
     (f"{IMPORT}tf.keras.models.load_model('m')\n{limit(1)}", "line 5: .* listed or used"),
+    (f"{IMPORT}{limit(1)}tf.constant(1)\n{limit(2)}", "line 7: .* listed or used"),
     (f"{IMPORT}class A:\n  mb = 1\nA = Other\n{limit('A.mb')}", "the A of line 5"),
     (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}", "which may change it"),
 ]
@@ -55,6 +56,9 @@ FRACTIONS = [
      f"{POD}    args: [$(A)]\n    envFrom: [{{configMapRef: {{name: m}}}}]", [2]),
     (f"{IMPORT}subprocess.Popen(['tensorflow_model_server', f'{FLAG}={{1 / 2}}'])", [0.5]),
     (f"{IMPORT}tf.compat.v1.disable_eager_execution()\ntf.constant(1)\n{limit(1)}", [0]),
+    (f"{IMPORT}{limit(1)}tf.constant(1)\n{limit(1)}", [0]),
+    (f"{POD}    command: [sh, -c, tensorflow_model_server $B]\n"
+     f"    env: [{{name: A, value: {FLAG}=2}}, {{name: B, value: $(A)}}]", [2]),
     (f"{IMPORT}args.mb = 1\nprint(args)\n{limit('args.mb')}", [0]),
 ]
 # fmt: on
@@ -102,7 +106,12 @@ def test_inline_python_gets_its_commands_variables():
 
 @pytest.mark.parametrize(
     ("session", "codes"),
-    [("tf.Session()", ["flag-ignored"]), ("tf.Session(config=c)", []), ("requests.Session()", [])],
+    [
+        ("tf.Session()", ["flag-ignored"]),
+        ("tf.Session(config=c)", []),
+        ("requests.Session()", []),
+        ("def other(): tf.Session()", []),
+    ],
 )
 def test_a_config_that_no_session_gets(session, codes):
     read = read_config(f"{IMPORT}c = tf.ConfigProto(allow_soft_placement=True)\n{session}".encode())

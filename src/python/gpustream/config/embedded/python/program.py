@@ -129,7 +129,8 @@ class Program:
             for command in (*values, arguments.keywords.get("args")):
                 self.texts.command(command, line)
         is_session = re.fullmatch(r"(tensorflow|tf)\.(compat\.v1\.)?(Interactive)?Session", path)
-        if is_session and not (values[2:] or arguments.rest or "config" in arguments.keywords):
+        may_have_config = values[2:] or arguments.rest or "config" in arguments.keywords
+        if is_session and not (may_have_config or self.branches):
             self.plain_session_line = line
         if _MAKES_DEVICES.fullmatch(path) and not self.may_build_graphs:
             self.tf_config.is_initialized |= self.branches == self.tf_config.made_under

@@ -157,7 +157,7 @@ class _Run:
         is_used = any(draft.opened or draft.is_handed_on for draft in configs)
         if (line := self.program.plain_session_line) and not is_used:
             message = f"The session of line {line} is given no config, so it runs without this one."
-            for draft in configs:
+            for draft in filter(is_config, module.drafts):
                 draft.notices += (Notice("flag-ignored", message, "Pass it as config=."),)
         for node, entry in self.entries.items():
             for draft in entry.drafts:

@@ -99,6 +99,10 @@ class TfConfig:
         if name in _ABSENT:
             raise Raised("AttributeError", f"TensorFlow 2 has no {name}", line)
         if self.is_initialized and (takes_devices or name in _THREADS):
+            trial = self.fork(self.made_under)
+            trial.apply(name, first, second, line)
+            if trial._devices_and_threads() == self._devices_and_threads():
+                return  # TensorFlow lets a setting be repeated
             cause = f"{name} comes after the devices were listed or used, and so made"
             raise Raised("RuntimeError", cause, line)
         if name == "set_visible_devices":
@@ -118,6 +122,11 @@ class TfConfig:
             self.fields[name.removeprefix("set_")] = (int(first), line)
         else:
             raise Unreadable(f"{name} takes a whole number")
+
+    def _devices_and_threads(self) -> object:
+        tables: list[dict[Any, Any]] = [self.growth, self.logical, self.fields]
+        values = [{k: v for k, (v, _) in each.items() if v is not None} for each in tables]
+        return self.shown(None), values
 
     def _set_visible(self, devices: list[Any], device_type: Any, line: int) -> None:
         if any(device not in self.physical(device_type) for device in devices):

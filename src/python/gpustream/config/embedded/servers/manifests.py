@@ -65,7 +65,8 @@ def _stray_flags(container: Node, launch: Launch) -> list[Found]:
     """A refusal for a setting that stands in a server's container but not in its command."""
     texts = [word.text for word in launch.words] + [part.text for part in launch.files.values()]
     command = " ".join(texts)
-    written = [w for name, w in launch.env.items() if name not in command]
+    command += " ".join(word.text for name, word in launch.env.items() if name in command)
+    written = list(launch.env.values())
     for key, value in container.pairs().items():
         if key.lower().endswith(("args", "flags", "arguments")):
             written += (item.word for item in value.items() or [value] if item.text)
