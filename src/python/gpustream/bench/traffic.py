@@ -61,7 +61,7 @@ class Traffic:
         self.file: str | None = None
         self._recorded_ns: list[int] = []
         self._held_back_ns: list[int] = []
-        self._is_duration_given = duration_s is not None
+        self._is_duration_given: bool = duration_s is not None
         self._tick: Tick | None = None
         if arrivals in ("poisson", "uniform"):
             if time_column is not None or time_unit is not None:
