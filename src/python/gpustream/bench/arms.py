@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from gpustream.runtime.resources import Resources
     from gpustream.runtime.runtime import Runtime
 
-NAMES = ("alone", "equal", "priority", "inverted", "paced", "partition")
+PEER = "peer"
+NAMES = ("alone", "equal", "priority", "inverted", "paced", "partition", PEER)
 #: How much of the card a built-in request fills, and so how much the partition arm sets aside.
 REQUEST_SHARE = 0.2
 DEFAULT_PACE_DEPTH = 2
@@ -47,7 +48,7 @@ class ArmDevice(VirtualDevice):
         self, resources: Resources, original: VirtualDevice, paced: bool, depth: int | None
     ) -> None:
         super().__init__(resources)
-        self._original, self._paced, self._depth = original, paced, depth
+        self._original, self.is_paced, self._depth = original, paced, depth
 
     @property
     def memory_limit_bytes(self) -> int:
@@ -56,7 +57,7 @@ class ArmDevice(VirtualDevice):
 
     def pace(self, depth: int = 2, max_wait_s: float = 0.1) -> float:
         """Acts in a paced arm alone, where a depth that the benchmark was given comes first."""
-        return super().pace(self._depth or depth, max_wait_s) if self._paced else 0.0
+        return super().pace(self._depth or depth, max_wait_s) if self.is_paced else 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,12 +124,19 @@ class Arms:
         arms += self._partition(high, low)
         return arms, [self._level(level, low) for level in range(greatest, least + 1) if levels]
 
+    def adopt(self, arm: Arm) -> Arm:
+        """Have an arm closed with the others."""
+        self._devices += arm.devices
+        return arm
+
     def require(self, name: str, opened: Sequence[Arm]) -> None:
         """Refuse an arm that is not among those that were opened."""
         if name in (arm.name for arm in opened):
             return
         greatest, least = self.gpu.priority_range
-        if name in (f"level{level}" for level in range(greatest, least + 1)):
+        if name == PEER:
+            reason = "only --torch has one"
+        elif name in (f"level{level}" for level in range(greatest, least + 1)):
             reason = "only a sweep runs every level"
         else:
             reason = f"this card's priority levels are {greatest} to {least}"
@@ -261,8 +269,7 @@ class Arms:
             ArmDevice(background, self.background, paced, depth) if background else None,
             (depth or DEFAULT_PACE_DEPTH) if paced else None,
         )
-        self._devices += arm.devices
-        return arm
+        return self.adopt(arm)
 
     def _note(self, code: str, message: str) -> None:
         self.notes.append(Note(code, message))

@@ -14,10 +14,13 @@ from gpustream.bench.players import Workload
 from gpustream.bench.traffic import Traffic
 from gpustream.errors import InputError
 
+# The slowest comes first, as the default rate is chosen for the first.
+TORCH_LOADS = ("resnet50-eager", "resnet50-graph", "bert-eager", "bert-graph")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """The arguments of `bench.run`."""
+    """The arguments of `bench.run`, and `torch` for the command's --torch."""
 
     urgent: Workload | None = None
     background: Workload | None = None
@@ -31,6 +34,7 @@ class Experiment:
     pace_depth: int | None = None
     time_column: str | None = None
     time_unit: str | None = None
+    torch: bool = False
 
     def __post_init__(self) -> None:
         for name, workload in (("urgent", self.urgent), ("background", self.background)):
@@ -46,7 +50,13 @@ class Experiment:
         if self.load is not None:
             self._check_load(self.load)
 
+    @property
+    def has_python_work(self) -> bool:
+        return bool(self.urgent or self.background or self.torch)
+
     def loads(self) -> Sequence[str]:
+        if self.torch:
+            return [self.load] if self.load else TORCH_LOADS
         if self.background:
             return ["own"]
         if self.load or not self.sweep:
@@ -67,9 +77,10 @@ class Experiment:
     def _check_load(self, load: str) -> None:
         if self.background:
             raise InputError("a load is a built-in background; give that or your own, not both")
-        if load not in LOADS:
-            hint = did_you_mean(str(load), LOADS)
-            raise InputError(f"the loads are {', '.join(LOADS)}, not {quote(load)}{hint}")
+        known = TORCH_LOADS if self.torch else LOADS
+        if load not in known:
+            hint = "; add --torch" if load in TORCH_LOADS else did_you_mean(str(load), known)
+            raise InputError(f"the loads are {', '.join(known)}, not {quote(load)}{hint}")
         if self.urgent and load == WIDE:
             raise InputError(
                 f"{WIDE} differs from {LOADS[0]} only in its request, and you gave your own"

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from gpustream.bench import backlog, loads, verdict
 from gpustream.bench.arm_result import ArmResult
-from gpustream.bench.arms import REQUEST_SHARE, Arm, Arms
+from gpustream.bench.arms import PEER, REQUEST_SHARE, Arm, Arms
 from gpustream.bench.experiment import Experiment
 from gpustream.bench.gates import Objective
 from gpustream.bench.players import NativePlayer, PythonPlayer, Trace, Workload
-from gpustream.bench.report import HOST_TIME_ONLY, SAME_ON_EVERY_CARD, LeftOut, Report
+from gpustream.bench.report import HOST_TIME_ONLY, SAME_ON_EVERY_CARD, LeftOut, Note, Report
 from gpustream.bench.summary import summarize
 from gpustream.bench.traffic import DEFAULT_DURATION_S, DEFAULT_RATE, Window
 from gpustream.errors import InputError, OutOfMemoryError
@@ -30,6 +30,13 @@ _Player = NativePlayer | PythonPlayer
 _WARM_UP = Window(list(range(0, 50_000_000, 5_000_000)), 50_000_000)
 _BACK_TO_BACK = Window([0] * 20, 1)
 _DRY_RUN_S = 1.0
+# Real models set a low rate, so their default duration grows to hold this many requests.
+_TORCH_SAMPLES = 700
+_PEER_NOTE = Note(
+    "peer",
+    "The peer arm is the same work on PyTorch's own priority streams and allocator. What other "
+    "arms gain over it is what gpustream adds.",
+)
 
 
 def run(
@@ -86,6 +93,11 @@ def measure(
     """As `run`. If `arm` cannot exist, nothing is run; with an objective, it is held to that."""
     with open_runner(runtime, experiment) as runner:
         usual, levels = runner.arms.open(experiment.sweep, experiment.pace_depth)
+        if experiment.torch:
+            from gpustream.bench.torch_loads import peer_of
+
+            priority = next(each for each in usual if each.name == "priority")
+            usual.append(runner.arms.adopt(peer_of(priority)))
         if arm is not None:
             runner.arms.require(arm, usual + levels)
         names = runner.loads_that_fit(all_needed=objective is not None)
@@ -117,7 +129,7 @@ class Runner:
         self._simulator, self._worker = runtime.simulator, worker
         self._card = resources_of(arms.urgent).card
         # The model's clock runs only for built-in work, and only where the Runtime controls it.
-        has_own_work = bool(experiment.urgent or experiment.background)
+        has_own_work = experiment.has_python_work
         self.is_host_time_only = self._card.description.simulated and (
             has_own_work or not runtime.simulator
         )
@@ -156,12 +168,16 @@ class Runner:
                 player.play(arm, _WARM_UP)
             if self.traffic.rate is None:
                 self.traffic.rate = self._choose_rate(player, arms)
+            if self.experiment.torch and not self.is_host_time_only:
+                self.traffic.lengthen_to(_TORCH_SAMPLES)
             return self._take_turns(player, load, arms, windows())
 
     def report(self, results: Sequence[ArmResult]) -> Report:
         """With no verdict yet, and only the notes on how the run was set up."""
         arms, simulated = self.arms, self._card.description.simulated
         notes = [*arms.notes, *self.traffic.notes]
+        if any(arm.name == PEER for arm in results):
+            notes.append(_PEER_NOTE)
         if simulated:
             notes.append(HOST_TIME_ONLY if self.is_host_time_only else SAME_ON_EVERY_CARD)
         return Report(
@@ -177,6 +193,10 @@ class Runner:
 
     def _player(self, load: str) -> _Player:
         arms, experiment = self.arms, self.experiment
+        if experiment.torch:
+            from gpustream.bench.torch_loads import workloads
+
+            return PythonPlayer(*workloads(load), self._worker)
         urgent = experiment.urgent or loads.request(load, arms.gpu, arms.urgent)
         background = experiment.background or loads.step(load, arms.gpu, arms.background)
         if isinstance(urgent, loads.BuiltIn) and isinstance(background, loads.BuiltIn):
@@ -184,7 +204,7 @@ class Runner:
         return PythonPlayer(urgent, background, self._worker)
 
     def _choose_rate(self, player: _Player, arms: Sequence[Arm]) -> float:
-        if self.experiment.urgent is None:
+        if self.experiment.urgent is None and not self.experiment.torch:
             return DEFAULT_RATE
         alone = next(arm for arm in arms if arm.background is None)
         finishes_ns = player.play(alone, _BACK_TO_BACK).finishes_ns

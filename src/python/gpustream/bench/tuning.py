@@ -114,7 +114,7 @@ class Trials:
         return self._alone_again.get(setting, self.alone)
 
     def _open(self, stack: contextlib.ExitStack, setting: Setting, baselines: bool) -> list[Arm]:
-        if self._runner.experiment.urgent or self._runner.experiment.background:
+        if self._runner.experiment.has_python_work:
             gc.collect()  # what the last trial's steps have left in cycles holds memory and SMs
         return stack.enter_context(self._runner.arms.opened(setting, baselines))
 

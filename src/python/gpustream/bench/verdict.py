@@ -16,7 +16,7 @@ _Arms = Mapping[str, ArmResult]  # those of one load
 
 # A smaller change in a p99 is not worth acting on, however certain it is.
 _MARGIN = 1.05
-_LEVERS = ("priority", "paced", "partition")
+_LEVERS = ("priority", "paced", "partition", "peer")
 
 
 class _Effect(enum.Enum):

@@ -14,6 +14,7 @@ COMMANDS = (
     "convert",
     "gpus",
     "bench",
+    "compare",
     "settings",
     "place",
     "strip",

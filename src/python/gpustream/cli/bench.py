@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -77,6 +78,12 @@ def command(
     cupy: Annotated[
         bool, typer.Option("--cupy", help="Use the built-in pair of CuPy matrix workloads.")
     ] = False,
+    torch: Annotated[
+        bool,
+        typer.Option(
+            "--torch", help="Serve ResNet-50 and BERT beside training, with and without gpustream."
+        ),
+    ] = False,
     max_p99_ratio: Annotated[
         float | None,
         typer.Option(metavar="RATIO", help="Fail unless p99 is surely at most this, over alone."),
@@ -103,6 +110,10 @@ def command(
     write: Annotated[
         str | None, typer.Option(metavar="FILE", help="Save what --tune finds as a Slices file.")
     ] = None,
+    result: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Save the result, for `compare`."),
+    ] = None,
     plot: Annotated[
         str | None, typer.Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")
     ] = None,
@@ -113,7 +124,7 @@ def command(
     Requests run on the most urgent device while the least urgent one saturates the card. It takes
     about a minute and a half on a GPU.
     """
-    from gpustream.bench import slices_file, tuning
+    from gpustream.bench import saved, slices_file, tuning
     from gpustream.bench.experiment import Experiment
     from gpustream.bench.plot import plot_format
     from gpustream.bench.runner import measure
@@ -123,6 +134,11 @@ def command(
     _check_tuning(tune, write, {"--sweep": sweep, "--arm": arm, "--sms": sms})
     if plot is not None:
         plot_format(plot)
+    _check_outputs({"-o": result, "--write": write, "--plot": plot}, arrivals)
+    if torch and tune and load is None:
+        raise InputError("--tune is for one load; choose it with --load, such as resnet50-graph")
+    if torch:
+        _prepare_torch(cupy or urgent or background, simulate)
     if config == arrivals == "-":
         raise InputError("the config and the arrivals cannot both come from stdin")
     if cupy:
@@ -138,7 +154,9 @@ def command(
             gpustream.Runtime(
                 opened, simulate=simulate or None, sms=options.parse_sms(sms)
             ) as runtime,
-            workloads.explained("the workload") if request or step else contextlib.nullcontext(),
+            workloads.explained("the workload")
+            if request or step or torch
+            else contextlib.nullcontext(),
         ):
             experiment = Experiment(
                 urgent=request,
@@ -152,6 +170,7 @@ def command(
                 seed=seed,
                 progress=progress,
                 load=load,
+                torch=torch,
                 pace_depth=pace_depth if tune or pace_depth is not None else read.pace_depth,
             )
             slices = () if write is None else slices_file.starting_slices(read, runtime)
@@ -160,6 +179,8 @@ def command(
             else:
                 report = measure(runtime, experiment, arm, objective)
 
+    if result is not None:  # first, as the run was long and stdout may be a closed pipe
+        saved.save(report, _made_with(urgent, background), result)
     if as_json:
         output.print_json(report.to_json())
     else:
@@ -204,10 +225,40 @@ def _check_tuning(tune: bool, write: str | None, clashing: dict[str, object]) ->
         raise InputError(f"--tune chooses the settings for one load, so leave out {given[0]}")
     if write is not None and not tune:
         raise InputError("--write saves what --tune finds; add --tune")
-    if write == "-":
-        raise InputError("--write takes the name of a file, as the report goes to stdout")
-    if write is not None:
-        files.check_writable(write)
+
+
+def _check_outputs(paths: dict[str, str | None], arrivals: str) -> None:
+    taken = {} if arrivals in ("poisson", "uniform") else {os.path.realpath(arrivals): "--arrivals"}
+    for flag, path in paths.items():
+        if path == "-":
+            raise InputError(f"{flag} takes the name of a file, as the report goes to stdout")
+        if path is not None:
+            files.check_writable(path)
+            if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+                raise InputError(f"{other} and {flag} both name {visible(path)}")
+
+
+def _made_with(urgent: str | None, background: str | None) -> dict[str, str | None]:
+    versions = {}
+    for name in ("gpustream", "torch", "cupy"):
+        with contextlib.suppress(KeyError, AttributeError, ImportError):  # unused, or not installed
+            versions[name] = str(sys.modules[name].__version__)
+    return {**versions, "urgent": urgent, "background": background}
+
+
+def _prepare_torch(other: object, simulate: list[str] | None) -> None:
+    from gpustream.interop.torch import install
+    from gpustream.runtime.machine import simulated_host
+
+    if other:
+        raise InputError("--torch gives both workloads, so leave out the other workloads")
+    if simulated_host(simulate or None) is not None:
+        raise InputError("PyTorch cannot run on the simulator; leave out --torch, or use a GPU")
+    if importlib.util.find_spec("torch") is None:
+        raise InputError("--torch needs PyTorch: pip install torch")
+    # With the peer's, the arms have more streams than the default 8 hardware queues.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    install()
 
 
 def _cupy_pair(other: str | None, simulate: list[str] | None) -> tuple[str, str]:
