@@ -74,10 +74,14 @@ def steps(out: Path, hardware_tests: Iterable[Step]) -> Iterator[Step]:
         return shlex.quote(str(out / name))
 
     bench = f"-m gpustream bench {EXAMPLE} --json"
+    models = "-m gpustream bench --torch"
     libraries = f"{PYTEST} -m 'not soak' tests/libraries"
     yield Step("GPUs", "-m gpustream gpus --json", 20)
     yield Step("live checks", f"-m gpustream validate {EXAMPLE} --live", 30)
     yield Step("partitions", f"-m gpustream validate {EXAMPLE} --live --sms /GPU:0=32", 30)
+    # Enough requests for an interval, of the one load that is quick enough to serve that many.
+    real = f"--load resnet50-graph --rate 150 --duration 5 --plot {saved('models.png')}"
+    yield Step("real models", f"{models} {real} -o {saved('models.json')}", 100)
     yield Step("driver facts", "benchmarks/driver_facts.py", 30)
     yield Step("a neighbour during page moves", "benchmarks/allocator_gpu.py", 20)
     yield Step("library facts", "benchmarks/library_facts.py", 60)
@@ -86,6 +90,7 @@ def steps(out: Path, hardware_tests: Iterable[Step]) -> Iterator[Step]:
     yield from hardware_tests
     yield Step("libraries with install()", f"{libraries} --route install", 150)
     yield Step("libraries on a MemPool", f"{libraries} --route pool", 60)
+    yield Step("every real model", f"{models} --duration 0.5 -o {saved('all-models.json')}", 90)
     yield Step("latency with CuPy", f"{bench} --cupy --duration 2", 40)
     yield Step("allocator", "benchmarks/allocator.py --quick --only gpu", 60)
     yield Step("latency sweep", f"{bench} --sweep --duration 0.5 --plot {saved('sweep.png')}", 90)
