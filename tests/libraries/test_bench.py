@@ -6,8 +6,10 @@ import pytest
 
 from gpustream import Runtime, Slice
 from gpustream.bench import players, runner
-from gpustream.bench.arms import Arms
+from gpustream.bench.arms import Arms, Setting
+from gpustream.bench.experiment import Experiment
 from gpustream.bench.traffic import Window
+from gpustream.bench.tuning import Trials
 from gpustream.cli.main import main
 from gpustream.interop.torch import uncapped_memory_stats
 
@@ -54,6 +56,17 @@ def test_every_load_runs_in_every_arm_and_in_the_peer(small, tmp_path):
     assert ran == [(load, arm, 2) for load in loads for arm in arms]
     assert result["arms"][-1]["urgent_priority"] < result["arms"][-1]["background_priority"]
     assert "torch" in result["made_with"]
+
+
+def test_a_tuning_can_try_one_partition_after_another(small):
+    experiment = Experiment(torch=True, load="bert-graph", arrivals="uniform", duration_s=0.01)
+    slices = [Slice("1GiB", priority="high"), Slice("1GiB")]
+    with Runtime(slices) as runtime, runner.open_runner(runtime, experiment) as opened:
+        trials = Trials(opened)
+        trials.begin(Setting())
+        results = [trials.measure(Setting(sms=sms)) for sms in (16, 32)]
+        assert opened.arms.left_out == []
+        assert [result.urgent_sm_count for result in results] == [16, 32]
 
 
 def test_the_peer_has_neither_our_streams_nor_our_memory(small):

@@ -116,6 +116,9 @@ class Trials:
     def _open(self, stack: contextlib.ExitStack, setting: Setting, baselines: bool) -> list[Arm]:
         if self._runner.experiment.has_python_work:
             gc.collect()  # what the last trial's steps have left in cycles holds memory and SMs
+            for device in (self._runner.arms.urgent, self._runner.arms.background):
+                device.synchronize()
+                device.trim()  # freed blocks remember their streams, and so hold those SMs too
         return stack.enter_context(self._runner.arms.opened(setting, baselines))
 
     def _windows(self) -> Sequence[Window]:
