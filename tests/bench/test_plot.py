@@ -75,7 +75,7 @@ def test_a_sweep_has_one_summary_and_a_place_for_each_level(report):
     others = [dataclasses.replace(arm, load="copy") for arm in report.arms]
     figure = draw(dataclasses.replace(report, arms=(*report.arms, *levels, *others)))
     summary, by_level, *rows = figure.axes
-    assert [label.get_text() for label in summary.get_xticklabels()] == ["compute-100us", "copy"]
+    assert [each.get_text() for each in summary.get_xticklabels()] == ["compute-\n100us", "copy"]
     assert [point.lines[0].get_xdata()[0] for point in by_level.containers] == [-2, -1]
     assert len(rows) == 4
 
