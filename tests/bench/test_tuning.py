@@ -194,8 +194,8 @@ def test_own_work_is_set_up_for_each_trial_and_host_time_picks_no_winner(sim_run
 
     experiment = Experiment(urgent=work, background=work, arrivals="uniform", duration_s=0.01)
     report = tune(sim_runtime, experiment, Objective(1000))
-    assert len(sm_counts) >= 3
-    assert report.left_out == () or "cannot give" in report.left_out[0].reason
+    assert len(sm_counts) > 4
+    assert not any("still" in left.reason for left in report.left_out)
     assert "inconclusive: only the host's time was measured" in report.verdict
     assert not any(trial.passed for trial in (report.gate, *report.tuning.trials))
     assert [device.memory_stats()["in_use_bytes"] for device in sim_runtime] == [0, 0]

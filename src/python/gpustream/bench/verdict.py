@@ -41,7 +41,7 @@ def concluded(report: Report, arm: str, objective: Objective | None) -> Report:
         report,
         verdict=verdict(report, objective),
         notes=(*report.notes, *caveats(report)),
-        gate=objective and gate(report, arm, objective),
+        gate=gate(report, arm, objective) if objective else None,
     )
 
 
