@@ -2,11 +2,13 @@
 
 Arrays in reference cycles may hold the room. Collecting the young generations is quick. A full
 collection holds the GIL for about 100 ms once PyTorch is imported, so it has to look worthwhile.
+A free-threaded Python has no generations: every collection is full, and stops every thread.
 """
 
 from __future__ import annotations
 
 import gc
+import sysconfig
 import time
 import weakref
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
+_HAS_GENERATIONS = not sysconfig.get_config_var("Py_GIL_DISABLED")
 _MOST_IN_VAIN = 2
 _REST_OVER_PAUSE = 100  # so collections in vain take about 1% of the time
 
@@ -48,11 +51,13 @@ def watch() -> None:
 
 def collections(device: VirtualDevice, nbytes: int) -> Iterator[None]:
     """Yields after each collection that may have made room. Stop as soon as one has."""
-    lender, old_loans = resources_of(device).lender, _old_loans
+    lender = resources_of(device).lender
+    old_loans = _old_loans if _HAS_GENERATIONS else core.count_loans()
     if nbytes > device.memory_limit_bytes:
         return
-    gc.collect(1)
-    yield
+    if _HAS_GENERATIONS:
+        gc.collect(1)
+        yield
 
     stats = device.memory_stats()
     lacking_bytes = max(1, nbytes + stats["in_use_bytes"] - stats["limit_bytes"])
