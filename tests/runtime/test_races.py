@@ -4,7 +4,9 @@ These matter most on a free-threaded build, and under ThreadSanitizer. That sees
 and end but not the interpreter's own ordering, so what is shared is made before the threads start.
 """
 
+import asyncio
 import contextlib
+import itertools
 import sys
 import sysconfig
 import threading
@@ -15,6 +17,7 @@ import pytest
 
 import gpustream
 from gpustream import Runtime, Slice
+from gpustream.metrics import Collector
 from gpustream.runtime.device import resources_of
 from support import MIB, fresh_host, run_python
 
@@ -121,6 +124,59 @@ def test_what_a_device_makes_on_first_use_is_made_once(host, count):
 def test_a_dropped_export_makes_room_for_its_own_threads_next_allocation(device, count):
     """The free is put off, and another thread may be the one that runs it."""
     race(range(count), lambda _: device.allocate(64 * MIB).__dlpack__(), *[stats_of(device)] * 2)
+
+
+def test_loans_race_their_records_tracing_and_snapshots(device, count):
+    lender = resources_of(device).lender
+
+    def borrow(_):
+        lent = lend(device)
+        assert lender.record_use(lent.ptr, device.stream)
+        lender.lend_to_graph(256).record_stream(device.stream)
+
+    def trace(index):
+        device.trace_allocations(index % 2 == 0)
+
+    def watch(_):
+        return device.snapshot(), device.reset_peak_stats(), lender.sum_loans(0, 2**62)
+
+    race(range(count), borrow, borrow, trace, watch)
+    assert device.snapshot() == []
+
+
+def test_a_tenants_pacing_waits_scrapes_and_resizes_race_its_close(
+    host, count, tmp_path, monkeypatch
+):
+    async def finish(event):
+        await event
+
+    def request(runtime):
+        serve = runtime[0]
+        with serve.urgent():
+            serve.allocate(64).fill(1)
+            asyncio.run(finish(serve.stream.record()))
+
+    def step(runtime):
+        runtime[1].allocate(64).fill(1)
+        runtime[1].pace(max_wait_s=0.001)
+
+    def scrape(runtime):
+        return list(Collector(runtime).collect())
+
+    def resize(runtime):
+        runtime.set_memory_limits({1: next(sizes)})
+
+    def close_midway(runtime):
+        if next(turns) % 10 == 9:
+            runtime.close()
+
+    monkeypatch.setenv("GPUSTREAM_LEDGER", str(tmp_path / "ledger"))
+    sizes, turns = itertools.cycle(["16MiB", "8MiB"]), itertools.count()
+    for _ in range(count // 50):
+        slices = [Slice("8MiB", priority="high"), Slice("8MiB")]
+        with Runtime(slices, simulate=host, tenant="racer") as runtime:
+            race([runtime] * 20, request, request, step, step, scrape, resize, close_midway)
+    assert host.live_handles() == {}
 
 
 def stats_of(device):
