@@ -1,8 +1,11 @@
 """Unchanged PyTorch and CuPy programs under `gpustream run`."""
 
+import gc
 import os
 import pickle
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -194,6 +197,28 @@ def test_cupy_and_pytorch_share_one_budget(first):
         assert take[other](1000).nbytes == 1000 * MIB
         if standin.ACTIVE:
             assert standin.simulator().live_handles().get("device_bytes", 0) <= GIB
+
+
+@in_own_process
+def test_cupy_grows_again_when_another_thread_takes_the_room_and_collects_nothing():
+    under_run()
+    import cupy
+
+    from gpustream.host.libraries.cupy import _Heap
+
+    held, grow, main, full = [tensor(2)], _Heap._grow, threading.current_thread(), []
+
+    def grow_for_another(*args, **kwargs):
+        grow(*args, **kwargs)
+        if threading.current_thread() is main and len(held) < 5:
+            with ThreadPoolExecutor(1) as other:
+                held.append(other.submit(cupy.empty, 100 * MIB, "uint8").result())
+
+    _Heap._grow = grow_for_another
+    gc.disable()
+    gc.callbacks.append(lambda _phase, collection: full.append(collection))
+    assert cupy.empty(100 * MIB, "uint8").nbytes == 100 * MIB
+    assert (len(held), full) == (5, [])
 
 
 @in_own_process

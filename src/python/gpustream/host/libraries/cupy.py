@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _PAGE_BYTES = 2 * MIB
 # Beside PyTorch, the share of the cap that freed arrays may keep from it.
 _MOST_CACHED = 1 / 16
+_MOST_GROWTHS = 20  # for one array
 
 
 def cap(cupy: Any) -> None:
@@ -88,11 +89,12 @@ class _Heap(Part):
             self._grow(stats["in_use_bytes"] + nbytes + _PAGE_BYTES, squeeze=False)
         with contextlib.suppress(OutOfMemoryError):
             return self._lend(nbytes, stream)
+        with contextlib.suppress(OutOfMemoryError):
+            return self._lend_growing(nbytes, stream)
         if nbytes <= self._budget.cap(self._gpu):
             gc.collect()  # as CuPy's own pool does: arrays in reference cycles may hold the room
-        self._grow(self._memory.stats()["limit_bytes"] + nbytes + _PAGE_BYTES, squeeze=True)
         try:
-            return self._lend(nbytes, stream)
+            return self._lend_growing(nbytes, stream)
         except OutOfMemoryError:
             is_the_cap = self._memory.stats()["reserved_bytes"] + nbytes > self._limit_bytes()
             self._budget.try_shrink(self, self._gpu)
@@ -124,6 +126,18 @@ class _Heap(Part):
         if (buffer := self._lender.lend(nbytes, stream)) is None:
             return captures.lend(self._lender, nbytes, stream)
         return _Block(buffer, self)
+
+    def _lend_growing(self, nbytes: int, stream: _AnyStream) -> _Block | captures.Piece:
+        """Another thread may take what this one has grown by, or give it back to PyTorch."""
+        for _ in range(_MOST_GROWTHS):
+            self._grow(self._limit_bytes() + nbytes + _PAGE_BYTES, squeeze=True)
+            try:
+                return self._lend(nbytes, stream)
+            except OutOfMemoryError as refusal:
+                room_bytes = self._budget.room(self._gpu, self, squeeze=False)
+                if (refusal.limit_bytes or room_bytes) + _PAGE_BYTES > room_bytes:
+                    raise
+        return self._lend(nbytes, stream)
 
     def _limit_bytes(self) -> int:
         return self._memory.stats()["limit_bytes"]
