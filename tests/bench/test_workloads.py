@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import sysconfig
 import threading
 import time
 
@@ -95,6 +96,7 @@ def test_a_slow_request_lowers_the_default_rate(sim_runtime):
     assert 0 < report.traffic["rate_per_s"] <= 100
 
 
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="there is no GIL")
 def test_waiting_for_the_gil_is_reported_apart(sim_runtime, request):
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(0.002)

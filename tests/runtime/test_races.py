@@ -1,12 +1,14 @@
 """Threads that use, free and close the same objects, and what they may do with the GIL.
 
 These matter most on a free-threaded build, and under ThreadSanitizer. That sees a thread's start
-and end but not the interpreter's own ordering, so what is shared is made before the threads start.
+and end but not the interpreter's own ordering, so what is shared is made before the threads start,
+and kept until they have ended.
 """
 
 import asyncio
 import contextlib
 import itertools
+import os
 import sys
 import sysconfig
 import threading
@@ -18,6 +20,7 @@ import pytest
 import gpustream
 from gpustream import Runtime, Slice
 from gpustream.metrics import Collector
+from gpustream.runtime.core import core
 from gpustream.runtime.device import resources_of
 from support import MIB, fresh_host, run_python
 
@@ -144,9 +147,7 @@ def test_loans_race_their_records_tracing_and_snapshots(device, count):
     assert device.snapshot() == []
 
 
-def test_a_tenants_pacing_waits_scrapes_and_resizes_race_its_close(
-    host, count, tmp_path, monkeypatch
-):
+def test_pacing_waits_scrapes_and_resizes_race_a_close(host, count, tmp_path):
     async def finish(event):
         await event
 
@@ -170,12 +171,20 @@ def test_a_tenants_pacing_waits_scrapes_and_resizes_race_its_close(
         if next(turns) % 10 == 9:
             runtime.close()
 
-    monkeypatch.setenv("GPUSTREAM_LEDGER", str(tmp_path / "ledger"))
+    # As a tenant has it, but without the tenant's thread, which starts before its files are made.
+    board, folder = core.UrgencyBoard(0), os.open(tmp_path, os.O_RDONLY)
+    board.move_to(folder)
+    os.close(folder)
     sizes, turns = itertools.cycle(["16MiB", "8MiB"]), itertools.count()
     for _ in range(count // 50):
         slices = [Slice("8MiB", priority="high"), Slice("8MiB")]
-        with Runtime(slices, simulate=host, tenant="racer") as runtime:
+        with Runtime(slices, simulate=host) as runtime:
+            kept = list(map(resources_of, runtime))
+            for rank in range(2):
+                board.add(kept[rank].pacer, rank)
             race([runtime] * 20, request, request, step, step, scrape, resize, close_midway)
+            del kept
+    board.close()
     assert host.live_handles() == {}
 
 
