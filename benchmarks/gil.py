@@ -1,6 +1,6 @@
 """What a busy Python thread costs a request on the host, and how late an awaited event wakes.
 
-    python benchmarks/gil.py         # and again under python3.14t
+    python benchmarks/gil.py [--rounds N]        # and again under python3.14t
 
 The driver is the simulator, so every figure is the host's time and none is a GPU's. On a
 free-threaded build the exit code is 1 if the p99 beside a busy thread is over 1.5 times that alone.
@@ -8,12 +8,14 @@ free-threaded build the exit code is 1 if the p99 beside a busy thread is over 1
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import contextlib
 import random
 import statistics
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +23,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpustream import Runtime, Slice, VirtualDevice
 
 TARGET_RATIO = 1.5
-ROUNDS, REQUESTS, GAP_S = 10, 200, 0.002
+REQUESTS, GAP_S = 200, 0.002
 SHORT_SWITCH_INTERVAL_S = 0.0002
 Neighbour = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -81,7 +83,7 @@ def busy_process() -> Iterator[None]:
             process.kill()
 
 
-def requests_beside_neighbours(runtime: Runtime, has_gil: bool) -> float:
+def requests_beside_neighbours(runtime: Runtime, has_gil: bool, round_count: int) -> float:
     """Returns the ratio of the p99 beside a busy thread to that alone."""
     serve, batch = runtime
     neighbours: dict[str, Neighbour] = {
@@ -94,7 +96,7 @@ def requests_beside_neighbours(runtime: Runtime, has_gil: bool) -> float:
         name = f"a busy thread, switch interval {SHORT_SWITCH_INTERVAL_S * 1e3:g} ms"
         neighbours[name] = lambda: busy_thread(switch_interval_s=SHORT_SWITCH_INTERVAL_S)
     rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in neighbours}
-    for _ in range(ROUNDS):
+    for _ in range(round_count):
         for name, neighbour in neighbours.items():
             with neighbour():
                 rounds[name].append(p50_p99_us(time_requests(serve)))
@@ -163,12 +165,16 @@ async def awaiting(runtime: Runtime) -> None:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=10)
+    round_count = max(1, parser.parse_args().rounds)
     with Runtime([Slice("64MiB", priority="high"), Slice("64MiB")], simulate="t4") as runtime:
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         print(f"Python {sys.version.split()[0]}, {'with' if has_gil else 'without'} the GIL")
-        ratio = requests_beside_neighbours(runtime, has_gil)
+        ratio = requests_beside_neighbours(runtime, has_gil, round_count)
         asyncio.run(awaiting(runtime))
-    if has_gil:
+    # By the build, so that an import that switches the GIL back on misses the target.
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
         return 0
     print(f"\ntarget: {TARGET_RATIO} x; {ratio:.2f} {'MISSED' if ratio > TARGET_RATIO else 'ok'}")
     return int(ratio > TARGET_RATIO)
