@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import pickle
+import sysconfig
 import types
 
 import pytest
@@ -12,6 +14,9 @@ from gpustream.interop import garbage
 from gpustream.interop.streams import with_protocol
 from gpustream.runtime.device import resources_of
 from support import MIB, leaks, run_python
+
+# What a refusal collects first. A free-threaded Python would make a full collection of it.
+YOUNG = [] if sysconfig.get_config_var("Py_GIL_DISABLED") else [1]
 
 
 @pytest.fixture
@@ -53,6 +58,8 @@ def test_going_over_raises_cupys_error_with_our_message(cupy, lending, empty):
         empty(lending["serve"], 40 * MIB)
     assert (raised.value.requested_bytes, raised.value.limit_bytes) == (40 * MIB, 64 * MIB)
     assert resources_of(lending["serve"]).memory.peek_stats()["refusals"] == 1
+    copy = pickle.loads(pickle.dumps(raised.value))
+    assert (type(copy), str(copy), vars(copy)) == (error, str(raised.value), vars(raised.value))
     del kept
     assert empty(lending["serve"], 64 * MIB).nbytes == 64 * MIB
 
@@ -103,7 +110,7 @@ def test_an_old_cycle_is_collected_each_time_that_it_helps(lending, empty, colle
         age(collections)
         del cycle
         assert empty(lending["serve"], 50 * MIB).nbytes == 50 * MIB
-        assert collections == [1, 2]
+        assert collections == [*YOUNG, 2]
 
 
 def test_no_collection_is_tried_for_more_than_the_cap(lending, empty, collections):
@@ -114,9 +121,9 @@ def test_no_collection_is_tried_for_more_than_the_cap(lending, empty, collection
 def test_no_full_collection_is_tried_when_old_arrays_are_too_few(lending, empty, collections):
     kept = [empty(lending["serve"], 10 * MIB), lending["serve"].allocate(20 * MIB)]
     age(collections)
-    kept.append(empty(lending["serve"], 20 * MIB))
+    kept.append(empty(lending["serve"], 20 * MIB) if YOUNG else lending["serve"].allocate(20 * MIB))
     refuse(empty, lending["serve"], 30)
-    assert collections == [1]
+    assert collections == YOUNG
 
 
 @pytest.mark.parametrize(("churn", "most"), [(False, 1), (True, 2)])
