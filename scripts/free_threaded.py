@@ -20,6 +20,8 @@ HOME = ROOT / "build/free-threaded"
 PYTHON = HOME / "venv/bin/python"
 SANITIZED = HOME / "sanitized"
 QUICK = "not tensorflow and not ray and not soak and not hardware"
+# Protobuf is pure Python there, which makes minutes of this one sweep.
+TOO_SLOW = "tests/graph/test_calls.py::test_agrees_with_tensorflow_on_running_every_recorded_model"
 RACES = ["tests/runtime/test_races.py"]
 
 
@@ -86,7 +88,7 @@ def main(arguments: list[str]) -> None:
     pytest = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
     if arguments[:1] != ["--soak"]:
         install("")
-        run(*pytest, "--numprocesses", "auto", "-m", QUICK, *arguments)
+        run(*pytest, "--numprocesses", "auto", "-m", QUICK, "--deselect", TOO_SLOW, *arguments)
         return
     install("thread", "--no-compile", "--upgrade", "--target", SANITIZED)
     # Without capture, since a report ends the process.
