@@ -54,7 +54,8 @@ def moment_ns(moment: re.Match[str], month_first: bool) -> int:
 
 
 def could_swap_day_and_month(moment: re.Match[str]) -> bool:
-    return bool(re.match(r"\d\d?\D\d", moment["day"] or ""))
+    """Not with dots, where the day always comes first."""
+    return bool(re.match(r"\d\d?[-/ ]\d", moment["day"] or ""))
 
 
 def _day_of(text: str, month_first: bool) -> tuple[int, int, int]:

@@ -207,6 +207,10 @@ def _with_pandas_heading(rows: list[Row], wanted_column: str | None) -> Table | 
     return None
 
 
+def _is_unit_or_blank(cell: str) -> bool:
+    return not cell.strip("-") or cell.strip("()[]").lower() in words.UNITS_NS
+
+
 def _split_heading(rows: list[Row]) -> Table:
     start = next((i for i, (_, cells) in enumerate(rows) if any(map(is_time, cells))), None)
     if start is None:
@@ -222,6 +226,10 @@ def _split_heading(rows: list[Row]) -> Table:
     body = [(line, cells) for line, cells in rows[start:] if cells != heading]
     if len(body) > 1 and body[-1][1][0].lower().rstrip(":") in ("total", "sum"):
         body.pop()
+    above = rows[start - 2][1] if start > 1 else []
+    if len(above) == len(heading) > 1 and all(map(_is_unit_or_blank, heading)):
+        pairs = zip(above, heading, strict=True)
+        heading = [f"{name} ({unit})" if words.units_in(unit) else name for name, unit in pairs]
     # A line with fewer cells than there are columns is a title.
     is_title = len(heading) < sum(map(bool, body[0][1]))
     return Table([] if is_title else heading, body)
