@@ -77,7 +77,7 @@ def draw_frontier(axes: Axes, tuning: Tuning, goal: Goal) -> None:
         across, up = (axes.transData + axes.transAxes.inverted()).transform(place(arm))
         numbers.setdefault((round(25 * across), round(25 * up)), []).append((number, arm))
         if arm.name == tuning.chosen:
-            ring = {"marker": "o", "markersize": 16, "fillstyle": "none", "linestyle": ""}
+            ring: dict[str, Any] = {"marker": "o", "markersize": 16, "fillstyle": "none", "ls": ""}
             axes.plot(*place(arm), color="black", label=f"{goal.role}: {arm.name}", **ring)
     for together in numbers.values():  # trials that coincide share a label
         text = ", ".join(str(number) for number, _ in together)

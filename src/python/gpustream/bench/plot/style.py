@@ -86,8 +86,8 @@ def mark_ratio(
         text = f"\N{UPWARDS ARROW}{arm.p99_ratio:,.{arm.p99_ratio < 10:d}f}x"
         drop = 13 + 10 * (sum(each.get_text()[0] == text[0] for each in axes.texts) % 2)
         note(axes, text, (x, y), (0, -drop), ha="center", color=of(arm)["color"])
-    look = of(arm) | {"linestyle": ""}
-    return axes.errorbar(x, y, yerr=[[y - low], [high - y]], **look | options)
+    look: dict[str, Any] = {**of(arm), "linestyle": "", **options}
+    return axes.errorbar(x, y, yerr=[[y - low], [high - y]], **look)
 
 
 def note(
