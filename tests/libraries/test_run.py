@@ -242,6 +242,31 @@ def test_cupy_keeps_its_cap_and_its_data():
 
 
 @in_own_process
+def test_cupy_collects_garbage_only_where_that_may_help():
+    import gc
+
+    under_run("256MiB")
+    import cupy
+
+    generations = []
+    gc.disable()
+    cycle = [cupy.empty(200 * MIB, "uint8")]
+    cycle.append(cycle)
+    gc.collect(1)
+    gc.callbacks.append(
+        lambda phase, run: phase == "stop" and generations.append(run["generation"])
+    )
+    del cycle
+    kept = cupy.empty(200 * MIB, "uint8")
+    assert generations == [1, 2]
+    generations.clear()
+    for _ in range(5):
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="job is limited to 256 MiB"):
+            cupy.empty_like(kept)
+    assert generations.count(2) == 1
+
+
+@in_own_process
 def test_a_runtime_with_install_is_part_of_the_budget():
     torch = under_run()
     from gpustream.interop.torch import install

@@ -181,7 +181,8 @@ def _lend(device: VirtualDevice, nbytes: int, stream: _AnyStream) -> _Owner | Ou
 def _lend_after_collecting(
     memory: Any, device: VirtualDevice, nbytes: int, stream: _AnyStream, refusal: OutOfMemoryError
 ) -> _Owner:
-    for _ in garbage.collections(device, nbytes):
+    lender, heap = resources_of(device).lender, resources_of(device).memory
+    for _ in garbage.collections(lender, heap, nbytes, device.memory_limit_bytes):
         # Asking again with nothing freed would count and log one refusal three times.
         if device.memory_stats()["in_use_bytes"] != refusal.in_use_bytes:
             owner = _lend(device, nbytes, stream)

@@ -16,10 +16,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpustream.runtime.core import core
-from gpustream.runtime.device import VirtualDevice, resources_of
 
 if TYPE_CHECKING:
-    from gpustream._core import Lender
+    from gpustream._core import Lender, Memory
 
 __all__: list[str] = []
 
@@ -49,17 +48,16 @@ def watch() -> None:
         gc.callbacks.append(_note_ageing)
 
 
-def collections(device: VirtualDevice, nbytes: int) -> Iterator[None]:
+def collections(lender: Lender, memory: Memory, nbytes: int, cap_bytes: int) -> Iterator[None]:
     """Yields after each collection that may have made room. Stop as soon as one has."""
-    lender = resources_of(device).lender
     old_loans = _old_loans if _HAS_GENERATIONS else core.count_loans()
-    if nbytes > device.memory_limit_bytes:
+    if nbytes > cap_bytes:
         return
     if _HAS_GENERATIONS:
         gc.collect(1)
         yield
 
-    stats = device.memory_stats()
+    stats = memory.stats()
     lacking_bytes = max(1, nbytes + stats["in_use_bytes"] - stats["limit_bytes"])
     start = time.monotonic()
     earlier = _in_vain.get(lender)

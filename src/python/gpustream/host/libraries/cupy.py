@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import logging
 import sys
 import threading
@@ -15,7 +14,7 @@ from gpustream.errors import ConfigError, OutOfMemoryError
 from gpustream.host.budget import Budget, Part, the_budget
 from gpustream.host.cards import Gpu, drivers_gpus
 from gpustream.host.libraries.errors import also_a
-from gpustream.interop import captures, cupy_graphs
+from gpustream.interop import captures, cupy_graphs, garbage
 from gpustream.interop.streams import with_protocol
 from gpustream.runtime.core import core
 
@@ -62,6 +61,7 @@ def cap(cupy: Any) -> None:
         gpu = drivers_gpus()[cuda.runtime.getDevice()]
         return the_budget().memory_info(gpu, read_memory_info()[0])
 
+    garbage.watch()
     cupy_graphs.watch(cupy)
     set_allocator(allocate)
     cuda.set_allocator = cuda.memory.set_allocator = keep_ours
@@ -91,10 +91,12 @@ class _Heap(Part):
             return self._lend(nbytes, stream)
         with contextlib.suppress(OutOfMemoryError):
             return self._lend_growing(nbytes, stream)
-        if nbytes <= self._budget.cap(self._gpu):
-            gc.collect()  # as CuPy's own pool does: arrays in reference cycles may hold the room
+        cap_bytes = self._budget.cap(self._gpu)
+        for _ in garbage.collections(self._lender, self._memory, nbytes, cap_bytes):
+            with contextlib.suppress(OutOfMemoryError):
+                return self._lend_growing(nbytes, stream)
         try:
-            return self._lend_growing(nbytes, stream)
+            return self._lend(nbytes, stream)
         except OutOfMemoryError:
             is_the_cap = self._memory.stats()["reserved_bytes"] + nbytes > self._limit_bytes()
             self._budget.try_shrink(self, self._gpu)
