@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 
 #include "memory/counters.hpp"
 #include "memory/order/clearance.hpp"

@@ -1,6 +1,7 @@
 #include "memory/search.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "memory/invariant.hpp"
 #include "memory/stitch.hpp"
