@@ -2,6 +2,8 @@
 //
 // A limit is seldom a whole number of pages, so its remainder is held as granules, the smallest
 // pages that the driver has.
+#include <utility>
+
 #include "memory/pages/aliases.hpp"
 #include "memory/peers.hpp"
 
