@@ -25,7 +25,11 @@ TOKENS, STEPS = 32, 20
 def load(path: str, device: gpustream.VirtualDevice) -> torch.nn.Module:
     # transformers loads in threads of its own, which only a default device pays for.
     with device.use(default=True):
-        model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(path, device_map="cuda")
+        model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
+            path,
+            device_map="cuda",
+            use_kernels=False,  # or it downloads kernels from the Hub
+        )
     return model
 
 
