@@ -79,12 +79,12 @@ def steps(out: Path, hardware_tests: Iterable[Step]) -> Iterator[Step]:
     yield Step("GPUs", "-m gpustream gpus --json", 20)
     yield Step("live checks", f"-m gpustream validate {EXAMPLE} --live", 30)
     yield Step("partitions", f"-m gpustream validate {EXAMPLE} --live --sms /GPU:0=32", 30)
-    # Enough requests for an interval, of the one load that is quick enough to serve that many.
-    real = f"--load resnet50-graph --rate 150 --duration 5 --plot {saved('models.png')}"
-    yield Step("real models", f"{models} {real} -o {saved('models.json')}", 100)
     yield Step("driver facts", "benchmarks/driver_facts.py", 30)
     yield Step("a neighbour during page moves", "benchmarks/allocator_gpu.py", 20)
     yield Step("library facts", "benchmarks/library_facts.py", 60)
+    # Enough requests for an interval, of the one load that is quick enough to serve that many.
+    real = f"--load resnet50-graph --rate 150 --duration 5 --plot {saved('models.png')}"
+    yield Step("real models", f"{models} {real} -o {saved('models.json')}", 100)
     yield Step("latency", f"{bench} --duration 4 --plot {saved('latency.png')}", 60)
     yield Step("two processes", "benchmarks/two_processes.py", 30)
     yield from hardware_tests
