@@ -20,8 +20,12 @@ HOME = ROOT / "build/free-threaded"
 PYTHON = HOME / "venv/bin/python"
 SANITIZED = HOME / "sanitized"
 QUICK = "not tensorflow and not ray and not soak and not hardware"
-# Protobuf is pure Python there, which makes minutes of this one sweep.
-TOO_SLOW = "tests/graph/test_calls.py::test_agrees_with_tensorflow_on_running_every_recorded_model"
+# Two sweeps on one thread that take minutes there: protobuf is pure Python, and every collection
+# walks the whole heap.
+TOO_SLOW = [
+    "tests/graph/test_calls.py::test_agrees_with_tensorflow_on_running_every_recorded_model",
+    "tests/runtime/test_faults.py::test_any_one_call_can_fail",
+]
 RACES = ["tests/runtime/test_races.py"]
 
 
@@ -88,7 +92,8 @@ def main(arguments: list[str]) -> None:
     pytest = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider"]
     if arguments[:1] != ["--soak"]:
         install("")
-        run(*pytest, "--numprocesses", "auto", "-m", QUICK, "--deselect", TOO_SLOW, *arguments)
+        left_out = [f"--deselect={test}" for test in TOO_SLOW]
+        run(*pytest, "--numprocesses", "auto", "-m", QUICK, *left_out, *arguments)
         return
     install("thread", "--no-compile", "--upgrade", "--target", SANITIZED)
     # Without capture, since a report ends the process.
