@@ -115,7 +115,10 @@ class Trials:
 
     def _open(self, stack: contextlib.ExitStack, setting: Setting, baselines: bool) -> list[Arm]:
         if self._runner.experiment.has_python_work:
-            gc.collect()  # what the last trial's steps have left in cycles holds memory and SMs
+            # What the last trial's steps have left in cycles holds memory and SMs. Without the GIL,
+            # the first collection only releases what another thread dropped.
+            for _ in range(2):
+                gc.collect()
             for device in (self._runner.arms.urgent, self._runner.arms.background):
                 device.synchronize()
                 device.trim()  # freed blocks remember their streams, and so hold those SMs too
