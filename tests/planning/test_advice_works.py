@@ -24,7 +24,7 @@ def limits_mib(plan):
 
 @pytest.mark.parametrize(
     ("card", "shares"),
-    [("t4", [50, 50]), ("a100-40gb-mig-1g.5gb", [25] * 4), ("l4", [100]), ("h200", [33, 66])],
+    [("t4", [50, 50]), ("a100-40gb-mig-1g.5gb", [25] * 4), ("l4", [100]), ("h200", [33, 67])],
 )
 def test_shares_of_the_whole_card_open(open_simulated, card, shares):
     slices = [Slice(f"{share}%") for share in shares]
