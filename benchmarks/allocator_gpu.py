@@ -6,6 +6,7 @@ Run by itself, it measures a neighbour's latency during page moves.
 from __future__ import annotations
 
 import contextlib
+import random
 import statistics
 import threading
 import time
@@ -39,7 +40,7 @@ def neighbour_latency(seconds: float, simulate: str | None = None) -> list[tuple
         slices = [gpustream.Slice(64 * MIB, priority="high"), gpustream.Slice(batch_bytes)]
         with gpustream.Runtime(slices, simulate=simulate) as runtime:
             serve, batch = runtime.devices
-            with _alternating_between_two_holes(batch):
+            with _allocating_around_a_wall(batch):
                 latencies_us = _time_requests(serve, seconds)
             cuts = statistics.quantiles(latencies_us, n=100, method="inclusive")
             moves = batch.memory_stats()["remaps"]
@@ -60,18 +61,18 @@ def _time_requests(device: gpustream.VirtualDevice, seconds: float) -> list[floa
 
 
 @contextlib.contextmanager
-def _alternating_between_two_holes(device: gpustream.VirtualDevice) -> Iterator[None]:
-    """A live block parts a hole of 192 MiB from one of 256, so the two cannot share addresses."""
-    stop = threading.Event()
-    hole = device.allocate(192 * MIB)
-    wall = device.allocate(2 * MIB)
-    hole.free()
+def _allocating_around_a_wall(device: gpustream.VirtualDevice) -> Iterator[None]:
+    """A live block parts the free pages. It stands elsewhere each time, as aliases are cached."""
+    stop, sizes = threading.Event(), random.Random(0)
 
     def work() -> None:
         while not stop.is_set():
-            for nbytes in (192 * MIB, 256 * MIB):
-                device.allocate(nbytes).fill(0)
-                device.synchronize()
+            hole = device.allocate(sizes.randrange(48, 80) * 2 * MIB)
+            wall = device.allocate(2 * MIB)
+            hole.free()
+            device.allocate(sizes.randrange(96, 128) * 2 * MIB).fill(0)
+            device.synchronize()
+            wall.free()
 
     thread = threading.Thread(target=work)
     thread.start()
@@ -80,7 +81,6 @@ def _alternating_between_two_holes(device: gpustream.VirtualDevice) -> Iterator[
     finally:
         stop.set()
         thread.join()
-        wall.free()
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def hardware_test_steps(python: Sequence[str], env: dict[str, str]) -> Iterator[
         yield Step(path, f"{PYTEST} {wanted} {path}", 60)
 
 
-def steps(out: Path, hardware_tests: Iterable[Step]) -> Iterator[Step]:
+def steps(out: Path, hardware_tests: Iterable[Step], rehearse: bool) -> Iterator[Step]:
     """The most telling first, in case time runs out."""
 
     def saved(name: str) -> str:
@@ -92,7 +92,8 @@ def steps(out: Path, hardware_tests: Iterable[Step]) -> Iterator[Step]:
     yield Step("libraries on a MemPool", f"{libraries} --route pool", 60)
     yield Step("every real model", f"{models} --duration 0.5 -o {saved('all-models.json')}", 90)
     yield Step("latency with CuPy", f"{bench} --cupy --duration 2", 40)
-    yield Step("allocator", "benchmarks/allocator.py --quick --only gpu", 60)
+    if not rehearse:  # its peer is cuMemAllocAsync, which the stand-in lacks
+        yield Step("allocator", "benchmarks/allocator.py --quick --only gpu", 60)
     yield Step("latency sweep", f"{bench} --sweep --duration 0.5 --plot {saved('sweep.png')}", 90)
 
 
@@ -159,7 +160,7 @@ def main() -> int:
     env = os.environ | {"PYTHONPATH": str(ROOT / SITE), "PYTHONUNBUFFERED": "1"}
     env.pop("GPUSTREAM_SIMULATE", None)
     machine, outcomes = describe_machine(rehearse), []
-    for step in itertools.chain([BUILD], steps(out, hardware_test_steps(python, env))):
+    for step in itertools.chain([BUILD], steps(out, hardware_test_steps(python, env), rehearse)):
         allowed = dataclasses.replace(step, limit_s=step.limit_s * patience)
         outcome = run(allowed, [sys.executable] if step is BUILD else python, deadline, env)
         outcomes.append(outcome)
