@@ -4,14 +4,13 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support import MANUAL, ROOT
+
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
-GUIDES = [page for page in PAGES if page.parent.name == "guides"]
+GUIDES = [page for page in MANUAL if page.parent.name == "guides"]
 
 
 def blocks(page, language):
@@ -22,7 +21,7 @@ def blocks(page, language):
 
 def pages_with(language):
     return pytest.mark.parametrize(
-        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+        "page", [page for page in MANUAL if blocks(page, language)], ids=lambda page: page.name
     )
 
 
@@ -72,7 +71,7 @@ def links(page):
     return [((page.parent / path if path else page).resolve(), anchor) for path, anchor in found]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         assert target.exists(), target
@@ -81,7 +80,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_leads_to_every_page():
     linked = {target for target, _ in links(README)}
-    assert [page.name for page in PAGES if page != README and page.resolve() not in linked] == []
+    assert [page.name for page in MANUAL if page != README and page.resolve() not in linked] == []
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.name)
