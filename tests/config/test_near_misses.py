@@ -22,10 +22,12 @@ def limit(value):
 
 # fmt: off
 REFUSED = [
-    (f"{BASH}F=0.5\nstart() {{ {SERVER}=$F; }}\nF=2\nstart", r"line 3: .* depends on \$F"),
-    (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nF=2\nstart", r"line 4: .* depends on \$F"),
+    (f"{BASH}F=2\nf() {{ [ $X ] && return; F=0.5; }}\nf\n{SERVER}=$F", r"depends on \$F"),
+    (f"{BASH}F=2\nf() {{ F=0.5; }}\n[ $X ] && f\n{SERVER}=$F", r"line 5: .* depends on \$F"),
+    (f"{BASH}f() {{\n{SERVER}=$1\n}}", r"line 3: .* depends on \$1"),
+    (BASH + "".join(f"f{i}() {{ f{i + 1}; f{i + 1}; }}\n" for i in range(30)) + f"f0\n{SERVER}=1",
+     "too many calls"),
     (f"{BASH}F=0.5\nfor i in 1 2; do\n{SERVER}=$F &\nF=2\ndone", r"line 4: .* depends on \$F"),
-    (f"{BASH}start() {{ tensorflow_model_server $A; }}\nA={FLAG}=2\nstart", "line 2: the flags"),
     (f"{WRITES}sed -i s/true/false/ /a\n{READS}", "/a depends on"),
     (f"{WRITES}cp /b /a\n{READS}", "/a depends on"),
     (f"{BASH}tensorflow_model_server --port=1 \\ \n  {FLAG}=2", "line 3: .* no blank after it"),
@@ -45,6 +47,12 @@ REFUSED = [
     (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}", "which may change it"),
 ]
 FRACTIONS = [
+    (f"{BASH}F=0.5\nstart() {{ {SERVER}=$F; }}\nF=2\nstart", [2]),
+    (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nstart\nF=2 start\nstart", [0.5, 2, 0.5]),
+    (f"{BASH}start() {{ tensorflow_model_server $A; }}\nA={FLAG}=2\nstart", [2]),
+    (f'{BASH}try() {{ shift; "$@"; }}\nf()\n{{\n{SERVER}=$1\n}}\ntry 3 f 2', [2]),
+    (f"{BASH}F=2\nf() {{ local F=0.5; cat <<END\n}}\nEND\nf; }}\nf\n{SERVER}=$F", [2]),
+    (f'{BASH}main() {{ {SERVER}=${{1:-0.5}}; }}\nmain "$@"', [0.5]),
     (f"{BASH}F=0.5\nwhile true; do {SERVER}=$F; done\nF=2", [0.5]),
     (f"{BASH}F=2\nstart() {{ F=0.5; {SERVER}=$F; }}\nF=3\nstart", [0.5]),
     (f'{BASH}A=--port=1\nlog() {{ echo $A; }}\nA="$A {FLAG}=0.5"\ntensorflow_model_server $A',
@@ -82,6 +90,9 @@ def test_read(text, fractions):
         ("set -ea\n{}\nset +a", True),
         ("set -o allexport\n{}", True),
         ("declare -x {}", True),
+        ("f() {{ export {}; }}\nf", True),
+        ("f() {{ local -x {}; }}\nf", False),
+        ("export {}\nf() {{ unset CUDA_VISIBLE_DEVICES; }}\nf", False),
         ("set -a\nset +a\n{}", False),
         ("set -euo pipefail\ndeclare -r {}", False),
     ],
@@ -91,6 +102,11 @@ def test_ways_to_export(setting, is_exported):
     assert read_config(script.encode()).env == (
         {"CUDA_VISIBLE_DEVICES": "1"} if is_exported else {}
     )
+
+
+def test_a_function_gets_what_is_exported_when_it_is_called():
+    script = f"{BASH}f() {{ {SERVER}=0.5; }}\nf\nexport CUDA_VISIBLE_DEVICES=1\nf"
+    assert [r.env for r in read_configs(script.encode())] == [{}, {"CUDA_VISIBLE_DEVICES": "1"}]
 
 
 def test_a_cmd_that_the_entry_point_ignores():

@@ -25,7 +25,9 @@ _STDOUT_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EPIPE, errno.EBADF)
 
 
 def exit_code_for(error: Error) -> int:
-    if isinstance(error, InputError):
+    from gpustream.config.notices import Fails
+
+    if isinstance(error, InputError) and not isinstance(error, Fails):
         return EXIT_BAD_INPUT
     return EXIT_NO_GPU if isinstance(error, DriverError) else EXIT_FAILED
 

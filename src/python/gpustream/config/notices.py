@@ -29,6 +29,19 @@ class NoConfig(Unreadable):
     """The content is no config at all, as opposed to a broken one."""
 
 
+class Fails(Unreadable):
+    """The content was understood, and on every host it stops before it has a config."""
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    """What a container asks for: `count` of a Kubernetes resource, or of GPUs through Docker."""
+
+    field: str
+    count: int
+    mig_profile: str = ""
+
+
 @dataclass(frozen=True)
 class Notice:
     """Something about the input that did not stop it from being read."""
@@ -59,10 +72,11 @@ class ReadConfig:
     lines: FieldLines = field(default_factory=FieldLines, compare=False, repr=False)
     #: The variables that the file sets for the process.
     env: Mapping[str, str] = field(default_factory=dict)
+    gpu_request: GpuRequest | None = None
     #: A Slices file has these, and an empty `config`: its sizes may depend on the card.
     slices: tuple[Slice, ...] | None = None
     pace_depth: int | None = None
-    #: For tf.config's calls: the config, and what goes wrong, on a host with so many GPUs.
+    #: For tf.config and Triton: the config, and what goes wrong, on a host with so many GPUs.
     on_host: Callable[[int], tuple[ConfigProto, tuple[Notice, ...]]] | None = field(
         default=None, compare=False, repr=False
     )

@@ -16,7 +16,7 @@ from gpustream.config import detection
 from gpustream.config.form_names import READ_FORMS
 from gpustream.config.formats.named_fields import read_dict
 from gpustream.config.limits import MAX_INPUT_BYTES, device_count_problem
-from gpustream.config.notices import Found, ReadConfig
+from gpustream.config.notices import Fails, Found, ReadConfig
 from gpustream.config.schema import ConfigProto
 from gpustream.errors import InputError
 
@@ -101,14 +101,14 @@ def as_config(read: ReadConfig, gpus: Any = None) -> ConfigProto:
 
 def _named(found: Found, name: str) -> ReadConfig | InputError:
     if isinstance(found, Unreadable):
-        return InputError(f"{name}: {found}")
+        return (Fails if isinstance(found, Fails) else InputError)(f"{name}: {found}")
     if problem := device_count_problem(found.config):
         return InputError(f"{name}: {problem}")
     return replace(found, source=name)
 
 
 def _meaning(read: ReadConfig) -> object:
-    return read.config, read.env, read.slices, read.pace_depth
+    return read.config, read.env, read.gpu_request, read.slices, read.pace_depth
 
 
 def known_form(form: object, known: tuple[str, ...]) -> str:

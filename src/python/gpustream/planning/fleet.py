@@ -11,10 +11,11 @@ from typing import TypeAlias
 from gpustream._util import files
 from gpustream._util.wording import counted
 from gpustream.config import ReadConfig, error_line, read_configs
+from gpustream.config.notices import Fails
 from gpustream.errors import Error, InputError
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.model import Host, Plan
-from gpustream.planning.planner import plan_config, with_variables_of
+from gpustream.planning.planner import host_of, plan_config
 from gpustream.planning.visibility import shown_gpus
 
 #: Each host by its name, or why it could not be described. A lone host's name is empty.
@@ -65,6 +66,9 @@ def _check(
     def failed(error: Error, finding: Finding) -> tuple[Plan, Error]:
         return Plan(None, (), (finding,), host.gpus if isinstance(host, Host) else None, ()), error
 
+    if isinstance(read, Fails):
+        fix = "Mend that line. Nothing else was checked."
+        return failed(read, Finding("code-fails", "error", "", str(read), fix, error_line(read)))
     if isinstance(read, InputError):
         return failed(read, unreadable(read))
     if isinstance(host, Error):
@@ -75,7 +79,7 @@ def _check(
         plan = plan_config(read, host, sms)
     except InputError as error:
         return failed(error, unreadable(error))
-    findings = (*plan.findings, *_unchecked(plan, with_variables_of(read, host)))
+    findings = (*plan.findings, *_unchecked(plan, host_of(read, host, Findings())))
     return dataclasses.replace(plan, findings=findings), None
 
 

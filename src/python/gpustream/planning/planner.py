@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from gpustream._util.wording import quote
 from gpustream.errors import InputError
-from gpustream.planning import fields, mps, partitions
+from gpustream.planning import containers, fields, mps, partitions
 from gpustream.planning.devices import plan_devices, uses_unified_memory
-from gpustream.planning.findings import Finding, Findings
+from gpustream.planning.findings import Finding, Findings, by_severity
 from gpustream.planning.gpus import HostSpec, describe_host
 from gpustream.planning.model import Host, Plan, PlannedDevice
 from gpustream.planning.selection import ENTRIES, count_cpus
@@ -81,12 +81,14 @@ def _plan_slices(slices: Sequence[Slice] | None, host: Host, sms: Mapping[str, i
 
 def plan_config(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = None) -> Plan:
     """`plan` for a config that has been read."""
-    host = with_variables_of(read, host)
+    of_container = Findings()
+    host = host_of(read, host, of_container)
     if read.slices is None:
         made = mps.with_limit_checked(partial(_plan_proto, on_host(read, host), sms=sms), host)
     else:
         made = mps.with_limit_checked(partial(_plan_slices, read.slices, sms=sms), host)
-    made = dataclasses.replace(made, findings=with_lines(made.findings, read))
+    findings = by_severity((*of_container.by_severity(), *made.findings))
+    made = dataclasses.replace(made, findings=with_lines(findings, read))
     object.__setattr__(made, "_graph_options", read.config.graph_options.SerializeToString())
     return made
 
@@ -140,8 +142,9 @@ def _plan_proto(read: ReadConfig, host: Host, sms: Mapping[str, int] | None) -> 
     )
 
 
-def with_variables_of(read: ReadConfig, host: Host) -> Host:
-    """`host` with the variables that the config's file sets for the process."""
+def host_of(read: ReadConfig, host: Host, findings: Findings) -> Host:
+    """`host` with the GPUs and the variables that the config's file gives the process."""
+    host = containers.granted(read.gpu_request, host, findings)
     if not read.env:
         return host
     is_masked = host.masked and not other_masks(read, host.env)

@@ -13,7 +13,7 @@ from gpustream._util.wording import quote
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.limits import FRACTION
 from gpustream.planning.model import Host, Plan, PlannedDevice
-from gpustream.planning.planner import on_host, plan_config, with_lines, with_variables_of
+from gpustream.planning.planner import host_of, on_host, plan_config, with_lines
 from gpustream.planning.selection import ENTRIES
 from gpustream.planning.settings import EXPERIMENTAL
 from gpustream.planning.variables import parse_integer
@@ -72,7 +72,7 @@ class _Opening:
     """One session being opened. It adds to `fixed` what it is the first to decide."""
 
     def __init__(self, read: ReadConfig, host: Host, fixed: _Fixed) -> None:
-        self._host, self._fixed = with_variables_of(read, host), fixed
+        self._host, self._fixed = host_of(read, host, Findings()), fixed
         self._read = on_host(read, self._host)
         self._findings = Findings()
 

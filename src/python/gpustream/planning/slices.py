@@ -186,6 +186,23 @@ def _scaled(
     return scaled
 
 
+def writable_limit(device: PlannedDevice, name: str) -> int:
+    """Its limit in bytes, for a form that holds MiB."""
+    if device.memory_limit_bytes is None:
+        raise ConfigError(
+            f"the limit of {name} depends on the card, and this form needs it in MiB; pass "
+            'gpus="h100-80gb", --gpu h100-80gb or the like'
+        )
+    if device.memory_limit_bytes < MIB:
+        raise ConfigError(f"{name}: this form cannot hold a limit under 1 MiB")
+    return device.memory_limit_bytes
+
+
+def writable_priority(device: PlannedDevice) -> int:
+    """Its number. "high" has none without a card, so it gets the usual one."""
+    return priorities.USUAL_MOST_URGENT if device.priority is None else device.priority
+
+
 def slices_to_config(slices: Sequence[Slice], gpus: HostSpec | None = None) -> ConfigProto:
     """The nearest ConfigProto, with a warning for each thing that it cannot express.
 
@@ -215,21 +232,14 @@ def slices_to_config(slices: Sequence[Slice], gpus: HostSpec | None = None) -> C
         alone = sum(other.gpu == device.gpu for other in devices) == 1
         if piece.memory is None and alone and not prioritized and not reordered:
             continue  # an empty entry is the whole GPU, on any host
-        if device.memory_limit_bytes is None:
-            raise ConfigError(
-                f"slices[{index}]: a memory of {quote(piece.memory)} depends on the card, and a "
-                'ConfigProto holds MiB; pass gpus="h100-80gb", --gpu h100-80gb or the like'
-            )
-        if device.memory_limit_bytes < MIB:
-            raise ConfigError(f"slices[{index}]: a ConfigProto cannot hold a limit under 1 MiB")
-        entry.memory_limit_mb.append(limit_mb := device.memory_limit_bytes // MIB)
-        if device.memory_limit_bytes % MIB:
+        limit_mb, rest = divmod(writable_limit(device, f"slices[{index}]"), MIB)
+        entry.memory_limit_mb.append(limit_mb)
+        if rest:
             lost.append(f"part of a MiB: slices[{index}] is cut to {limit_mb} MiB")
         if device.priority is None:
             lost.append(f'priority "high": slices[{index}] gets {priorities.USUAL_MOST_URGENT}')
         if prioritized:
-            usual = priorities.USUAL_MOST_URGENT
-            entry.priority.append(usual if device.priority is None else device.priority)
+            entry.priority.append(writable_priority(device))
         elif reordered:
             entry.device_ordinal.append(index)
     if any(piece.sms for piece in slices):

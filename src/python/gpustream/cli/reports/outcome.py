@@ -56,7 +56,7 @@ class Outcome:
             passed = sum(check.ok for check in checks)
             where = " on simulated GPUs" * self.live.simulated
             parts.append(f"{passed} of {len(checks)} live checks passed{where}")
-        elif self.live or self.result.failure:
+        elif self.live or (self.result.failure and self.result.read):
             parts.append("live checks did not run")
         details = "; ".join(filter(None, parts))
         return ("FAILED" if self.exit_code else "ok") + f" ({details})" * bool(details)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from gpustream._util.sizes import MIB
 from gpustream.config.formats.slices import (
-    limit_in_bytes,
     plan_for_writing,
-    priority_of,
     whole_gpus,
+    writable_limit,
+    writable_priority,
 )
 from gpustream.config.notices import ReadConfig
 
@@ -77,7 +77,7 @@ def _gpu_calls(read: ReadConfig, plan: Plan, env: dict[str, str], lost: list[str
     # tf.config lists devices by GPU, whatever the order in which the GPUs are made visible.
     written = sorted(devices, key=lambda device: device.gpu)
     is_reordered = written != list(devices)
-    priorities = [priority_of(device) for device in devices]
+    priorities = [writable_priority(device) for device in devices]
     whole = set() if is_reordered or any(priorities) else whole_gpus(read, plan)
     ordinals = sorted({device.gpu for device in devices})
     names_its_gpus = (
@@ -108,7 +108,7 @@ def _gpu_calls(read: ReadConfig, plan: Plan, env: dict[str, str], lost: list[str
 
 
 def _limit_mib(device: PlannedDevice, lost: list[str]) -> int:
-    limit_mib, rest = divmod(limit_in_bytes(device), MIB)
+    limit_mib, rest = divmod(writable_limit(device, device.name), MIB)
     lost += ["part of a MiB, so limits are rounded down"] * bool(rest)
     return limit_mib
 

@@ -22,7 +22,7 @@ from gpustream.config.embedded.python.values import Branch, Container, Raised, U
 from gpustream.config.embedded.variables import known_variables
 from gpustream.config.field_lines import FieldLines
 from gpustream.config.limits import MAX_DOCUMENT_CHARACTERS, check_length
-from gpustream.config.notices import Found, Notice, ReadConfig
+from gpustream.config.notices import Fails, Found, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
 
 _MOST_GPUS = 16
@@ -212,7 +212,7 @@ def _of_tf_config(entry: _Entry, on_host: _OnHost) -> Found:
             raise fault
         config, places = state.config()
     except Raised as raised:
-        return Unreadable(f"line {raised.line}: TensorFlow refuses this: {raised.cause}")
+        return Fails(f"line {raised.line}: TensorFlow refuses this: {raised.cause}")
     read = ReadConfig(config, "python", line=state.line, on_host=on_host)
     return _with_variables(read, places, entry.env)
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part, TextReader, configs_in
-from gpustream.config.embedded.servers import serving, triton
+from gpustream.config.embedded.servers import gpu_requests, serving, triton
 from gpustream.config.embedded.servers.launch import (
     SETTING_FLAG,
     Launch,
     Word,
-    is_known,
     shown,
     unknown,
 )
 from gpustream.config.embedded.servers.shell import Script
-from gpustream.config.embedded.variables import known_variables, value_unknown
+from gpustream.config.embedded.variables import value_unknown
 from gpustream.config.notices import Found, NoConfig, ReadConfig
 
 SERVING_IMAGE = re.compile(r"(?i)tensorflow[/-]serving|\btf[_-]?serving")
@@ -73,7 +72,8 @@ def read_launch(launch: Launch, reader: TextReader) -> list[Found]:
         for program, started in _servers(launch, 0):
             try:
                 if program == "python":
-                    found += _read_inline_python(started, reader)
+                    code = Part(started.words[0].text, started.words[0].line, started.place)
+                    found += configs_in_process([code], started, reader)
                 elif program == "triton":
                     found.append(triton.read_flags(started))
                 else:
@@ -85,15 +85,9 @@ def read_launch(launch: Launch, reader: TextReader) -> list[Found]:
     return found
 
 
-def _read_inline_python(launch: Launch, reader: TextReader) -> Iterator[Found]:
-    values = {name: w.text if is_known(w.marked) else None for name, w in launch.env.items()}
-    env, notices = known_variables(values)
-    code = launch.words[0]
-    for each in configs_in([Part(code.text, code.line, launch.place)], reader):
-        if isinstance(each, ReadConfig):
-            yield replace(each, env={**env, **each.env}, notices=(*each.notices, *notices))
-        else:
-            yield each
+def configs_in_process(parts: Iterable[Part], launch: Launch, reader: TextReader) -> list[Found]:
+    found = configs_in(parts, reader)
+    return [launch.around(each) if isinstance(each, ReadConfig) else each for each in found]
 
 
 def _check_all_are_passed_on(script: Word, arguments: list[Word]) -> None:
@@ -122,7 +116,7 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
             variable, _, value = word.marked.partition("=")
             env[variable] = Word(value, word.line)
         elif name in _ENGINES:
-            if container := _container(rest):
+            if container := _container(name, rest):
                 yield from _servers(container, depth + 1)
             return
         elif script := launch.files.get(posixpath.normpath(word.text)):
@@ -179,7 +173,7 @@ def _in_script(
         yield from _servers(inner, depth + 1)
 
 
-def _container(launch: Launch) -> Launch | None:
+def _container(engine: str, launch: Launch) -> Launch | None:
     """What `docker run` starts. The shell's variables stay outside, unless -e names them."""
     texts = [word.text for word in launch.words[:4]]
     verb = next((index for index, text in enumerate(texts) if text in ("run", "create")), None)
@@ -187,6 +181,9 @@ def _container(launch: Launch) -> Launch | None:
         return None
     words = iter(launch.words[verb + 1 :])
     inside = Launch([], launch.line, place=launch.place, notices=launch.notices)
+    inside.lacks_gpu_request, options = engine != "nvidia-docker", []
+    if engine == "nvidia-docker" and "NV_GPU" in launch.env:
+        inside.env[gpu_requests.MASK] = launch.env["NV_GPU"]
     for word in words:
         if SETTING_FLAG.match(word.text):
             if inside.notices == launch.notices:
@@ -197,6 +194,7 @@ def _container(launch: Launch) -> Launch | None:
             break
         if word.text.startswith("$") and not re.search(r"(?i)image|[/:]|tag|img", word.text):
             inside.notices += (value_unknown(word.text, "so any options in it were not checked"),)
+            inside.lacks_gpu_request = False
         elif not word.text.startswith("-"):
             inside.image = word.text
             break
@@ -208,7 +206,9 @@ def _container(launch: Launch) -> Launch | None:
                 assert cluster is not None
                 name, value = f"-{cluster[1]}", cluster[2]
             given = Word(value, word.line) if value else next(words, Word("", word.line))
-            _apply_option(name, given, launch, inside)
+            options.append((name, given))
+    for name, given in sorted(options, key=lambda option: option[0] == "--gpus"):
+        _apply_option(name, given, launch, inside)
     inside.words += words
     return inside
 
@@ -226,8 +226,14 @@ def _apply_option(name: str, word: Word, outside: Launch, inside: Launch) -> Non
         inside.words = [word] * bool(word.text)
     elif name == "--name":
         inside.place = f"container {word.text}"
-    elif name == "--gpus" and (devices := re.search(r'device=([^"]+)', word.marked)):
-        inside.env["NVIDIA_VISIBLE_DEVICES"] = Word(devices[1], word.line)
+    elif name == "--gpus":
+        gpu_requests.ask_with_gpus_option(inside, word)
+    elif name in ("--runtime", "--device") and "nvidia" in word.text:
+        inside.lacks_gpu_request = False
+        if word.text.startswith("nvidia.com/gpu="):
+            named = (inside.env.get(gpu_requests.MASK), word)
+            ids = ",".join(each.marked.rpartition("=")[2] for each in named if each)
+            inside.env[gpu_requests.MASK] = Word(ids, word.line)
     elif name in ("-v", "--volume", "--mount"):
         keyed = dict(re.findall(r"(\w+)=([^,]*)", word.text))
         source, _, target = word.text.partition(":")

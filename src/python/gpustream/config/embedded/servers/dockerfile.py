@@ -13,7 +13,8 @@ from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part, TextReader
 from gpustream.config.embedded.servers.commands import configs_in_files, read_launch
 from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, assumed, unknown
-from gpustream.config.embedded.servers.shell import Script, Variables
+from gpustream.config.embedded.servers.shell import Script
+from gpustream.config.embedded.servers.shell_syntax import Variables
 from gpustream.config.notices import Found, NoConfig, Notice
 
 _SERVING_ENTRY = "tf_serving_entrypoint.sh"  # of TF Serving's image, and often replaced

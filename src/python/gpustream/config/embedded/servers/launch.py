@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gpustream._util.unreadable import Unreadable
@@ -17,7 +17,7 @@ from gpustream._util.wording import excerpt
 from gpustream.config.embedded.parts import Part
 from gpustream.config.embedded.variables import known_variables, value_unknown
 from gpustream.config.field_lines import FieldLines
-from gpustream.config.notices import Notice, ReadConfig
+from gpustream.config.notices import GpuRequest, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
 
 SETTING_FLAG = re.compile(
@@ -71,6 +71,27 @@ class Launch:
     image: str = ""  # "?" in a container whose image is not known
     place: str = ""
     notices: tuple[Notice, ...] = ()
+    places: tuple[tuple[str, int], ...] = ()  # the lines of the notices and of the request
+    gpu_request: GpuRequest | None = None
+    lacks_gpu_request: bool = False  # it is a container, and names no GPU
+
+    def note(self, notice: Notice, line: int) -> None:
+        self.notices += (notice,)
+        self.places += ((notice.field, line),)
+
+    def around(self, read: ReadConfig) -> ReadConfig:
+        """`read` in this process, with its variables and its GPUs."""
+        values = {name: w.text if is_known(w.marked) else None for name, w in self.env.items()}
+        env, notices = known_variables(values)
+        asks_for_none = self.lacks_gpu_request and "NVIDIA_VISIBLE_DEVICES" not in self.env
+        places = [*((name, word.line) for name, word in self.env.items()), *self.places]
+        return replace(
+            read,
+            notices=tuple(dict.fromkeys((*self.notices, *read.notices, *notices))),
+            lines=FieldLines.of([*places, *read.lines.places()]),
+            env={**env, **read.env},
+            gpu_request=GpuRequest("", 0) if asks_for_none else self.gpu_request,
+        )
 
 
 class Settings:
@@ -79,7 +100,7 @@ class Settings:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.config = ConfigProto()
-        self.notices = list(launch.notices)
+        self.notices: list[Notice] = []
         self.places: list[tuple[str, int]] = []
 
     def text(self, word: Word, name: str) -> str:
@@ -144,16 +165,6 @@ class Settings:
                 self.places.append((word.text, word.line))
 
     def result(self, form: str) -> ReadConfig:
-        launch = self.launch
-        values = {name: w.text if is_known(w.marked) else None for name, w in launch.env.items()}
-        env, notices = known_variables(values)
-        places = [*((name, word.line) for name, word in launch.env.items()), *self.places]
-        return ReadConfig(
-            self.config,
-            form,
-            notices=tuple(dict.fromkeys((*self.notices, *notices))),
-            place=launch.place,
-            line=launch.line,
-            lines=FieldLines.of(places),
-            env=env,
-        )
+        launch, lines = self.launch, FieldLines.of(self.places)
+        read = ReadConfig(self.config, form, place=launch.place, line=launch.line, lines=lines)
+        return launch.around(replace(read, notices=tuple(self.notices)))

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part, TextReader, configs_in
-from gpustream.config.embedded.servers.commands import read_launch
+from gpustream.config.embedded.servers import gpu_requests
+from gpustream.config.embedded.servers.commands import configs_in_process, read_launch
 from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, unknown
-from gpustream.config.embedded.servers.shell import Variables
+from gpustream.config.embedded.servers.shell_syntax import Variables
 from gpustream.config.embedded.servers.yaml_nodes import Node, load_documents
 from gpustream.config.embedded.variables import value_unknown
 from gpustream.config.field_lines import FieldLines
@@ -37,6 +38,7 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
     maps = {_identity(each): _entries(each) for each in objects if each["kind"].text == "ConfigMap"}
     parts = [part for entries in maps.values() for part in entries.values()]
     found: list[Found] = []
+    with_gpus: list[Launch] = []
     for each in objects:
         inline = {name: node["content"] for name, node in each["configs"].pairs().items()}
         configs = {name: node.part(f"config {name}") for name, node in inline.items() if node}
@@ -47,8 +49,16 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
             results = read_launch(launch, reader)
             found += (results and _stray_flags(node, launch)) or results
             parts += (part for part in launch.files.values() if part not in parts)
+            with_gpus += [launch] * (not launch.lacks_gpu_request)
         arguments = (node["tf_session_args"] for node in each.descendants())
         found += (_session_arguments(node) for node in arguments if node)
+    # A mounted file, such as a program or a config.pbtxt, is for each container's own GPUs.
+    mounts = [(each, [p for p in each.files.values() if not p.is_read]) for each in with_gpus]
+    for launch, unread in mounts:
+        for part in unread:
+            place = ", ".join(filter(None, (launch.place, part.place)))
+            found += configs_in_process([replace(part, place=place, is_read=False)], launch, reader)
+            part.is_read = True
     found += configs_in(parts, reader)
     if not found and any(each["kind"] or each["services"] for each in objects):
         flag = SETTING_FLAG.search(re.sub(r"(?m)^\s*#.*", "", text))
@@ -118,6 +128,10 @@ def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[tuple[Node, Launc
         _add_variables(launch, node, visible)
         for word in (*node["command"].items(), *node["args"].items()):
             launch.words.append(_with_references(word.word, launch.env))
+        launch.lacks_gpu_request = True
+        resources = node["resources"]
+        amounts = resources["requests"].pairs() | resources["limits"].pairs() | resources.pairs()
+        gpu_requests.ask_kubernetes(launch, {key: each.word for key, each in amounts.items()})
         for mount in node["volumeMounts"].items():
             launch.files |= _mounted(mount, volumes.get(mount["name"].text, Node()), visible)
         yield node, launch
@@ -186,14 +200,27 @@ def _service(name: str, service: Node, configs: dict[str, Part]) -> Launch:
         launch.notices += (value_unknown("env_file", "so its variables were not checked"),)
     if service["extends"]:
         launch.notices += (value_unknown("extends", "so what it inherits was not checked"),)
-    for device in service["deploy"]["resources"]["reservations"]["devices"].items():
-        if ids := [_filled(each.text) for each in device["device_ids"].items()]:
-            launch.env["NVIDIA_VISIBLE_DEVICES"] = Word(",".join(ids), device["device_ids"].line)
+    _reserve_gpus(launch, service)
     for config in service["configs"].items():
         source = config.text or config["source"].text
         if source in configs:
             launch.files[config["target"].text or f"/{source}"] = configs[source]
     return launch
+
+
+def _reserve_gpus(launch: Launch, service: Node) -> None:
+    def filled(nodes: list[Node]) -> Word | None:
+        text = ",".join(_filled(node.text) for node in nodes)
+        return Word(text, nodes[0].line) if text else None
+
+    has_other_way = service["runtime"] or service["extends"] or service["devices"]
+    launch.lacks_gpu_request = not has_other_way
+    if service["gpus"].text:
+        gpu_requests.ask_docker(launch, "gpus", service["gpus"].word, None)
+    reserved = service["deploy"]["resources"]["reservations"]["devices"]
+    for device in (*service["gpus"].items(), *reserved.items()):
+        count, ids = filled([device["count"]]), filled(device["device_ids"].items())
+        gpu_requests.ask_docker(launch, "devices", count, ids)
 
 
 def _compose_words(node: Node) -> list[Word]:

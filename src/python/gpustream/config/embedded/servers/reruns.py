@@ -1,4 +1,4 @@
-"""A loop's body runs again and a function's runs later, when a variable may hold something else."""
+"""A loop's body runs again, when a variable may hold something else."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ _MAX_VALUES = 16
 class _Body:
     number: int
     is_loop: bool
-    is_function: bool
-    is_open: bool = True
+    read_names: set[str] = field(default_factory=set)
     own_names: set[str] = field(default_factory=set)
 
 
@@ -21,35 +20,30 @@ class Reruns:
     """One pass over a script fills `later_values`, and the next one is given them."""
 
     def __init__(self) -> None:
-        #: By a body's number, and the name of a variable that it reads before it sets it.
+        #: By a loop's number, and the name of a variable that it reads before it sets it.
         self.later_values: dict[tuple[int, str], list[str]] = {}
         self._open: list[_Body] = []
-        self._readers: dict[str, dict[int, _Body]] = {}
         self._count = 0
 
-    def open(self, *, is_loop: bool, is_function: bool) -> None:
+    def open(self, *, is_loop: bool) -> None:
         self._count += 1
-        self._open.append(_Body(self._count, is_loop, is_function))
+        self._open.append(_Body(self._count, is_loop))
 
     def close(self) -> None:
-        self._open.pop().is_open = False
+        self._open.pop()
 
     def read(self, name: str) -> list[str]:
         """What else `name` may hold when this command runs."""
         later: list[str] = []
         for body in self._open[:_MAX_DEPTH]:
-            if (body.is_loop or body.is_function) and name not in body.own_names:
-                self._readers.setdefault(name, {})[body.number] = body
+            if body.is_loop and name not in body.own_names:
+                body.read_names.add(name)
                 later += self.later_values.get((body.number, name), [])
         return later
 
     def assigned(self, name: str, value: str, *, is_change: bool) -> None:
         for body in self._open[:_MAX_DEPTH]:
             body.own_names.add(name)
-        readers = self._readers.get(name, {})
-        for number, body in list(readers.items()) if is_change else ():
-            if body.is_open == body.is_loop:
-                self.later_values.setdefault((number, name), []).append(value)
-            is_over = body.is_loop and not body.is_open
-            if is_over or len(self.later_values.get((number, name), [])) >= _MAX_VALUES:
-                del readers[number]
+            if is_change and name in body.read_names:
+                values = self.later_values.setdefault((body.number, name), [])
+                values += [value] * (len(values) < _MAX_VALUES)

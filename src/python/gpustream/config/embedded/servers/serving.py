@@ -10,7 +10,7 @@ from gpustream._util.unreadable import Unreadable
 from gpustream._util.wording import excerpt, nearest
 from gpustream.config.embedded.parts import Part, TextReader
 from gpustream.config.embedded.servers.launch import Launch, Settings, Word, is_known, shown
-from gpustream.config.notices import Notice, ReadConfig
+from gpustream.config.notices import Fails, Notice, ReadConfig
 
 _FRACTION = "--per_process_gpu_memory_fraction"
 _INTRA = "--tensorflow_intra_op_parallelism"
@@ -40,7 +40,7 @@ def read_flags(launch: Launch, reader: TextReader) -> ReadConfig:
         for name in (_INTRA, _INTER, _BOTH)
     }
     if min(counts.values()) > 0:
-        raise Unreadable(
+        raise Fails(
             f"line {flags[_BOTH].line}: TF Serving does not start with {_BOTH} beside both "
             f"{_INTRA} and {_INTER}; remove it"
         )

@@ -10,64 +10,41 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part
-from gpustream.config.embedded.servers.launch import Launch, Word, assumed, is_known, unknown
+from gpustream.config.embedded.servers.launch import Launch, Word, unknown
 from gpustream.config.embedded.servers.reruns import Reruns
+from gpustream.config.embedded.servers.shell_syntax import (
+    FUNCTION,
+    MAX_VALUE_CHARACTERS,
+    PIECE,
+    Variables,
+    function_end,
+    heredoc_end,
+)
 
-_EXPANSION = (
-    r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{\{[^}]*\}\}|\$\{(?:[^{}]|\{[^{}]*\})*\}"
-    r"|\$(?:[A-Za-z_]\w*|[0-9@*#?!])"
-)
-_PIECE = re.compile(
-    r"(?P<blank>[^\S\n]+|(?<![^\s;(])#[^\n]*)|(?P<continued>\\\n)"
-    r"""|<<(?P<tabs>-?)[ \t]*(?P<quote>["'\\]?)(?P<heredoc>\w+)["']?"""
-    r"|(?P<redirect>(?:(?<!\S)[0-9]|&)?>>?&?|<+)|(?P<end>;;?|&&?|\|\|?|[\n()])"
-    rf"""|(?P<word>'[^']*'|"[^"\\]*(?:\\.[^"\\]*)*"|\\.|{_EXPANSION}|[^\s;&|()<>'"\\$`]+|[$`\\])"""
-    r"|(?P<stray>.)",
-    re.DOTALL,
-)
-_PARAMETER = re.compile(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?:(:?)([-=?])(.*))?\}?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _LOOPS = ("for", "while", "until", "select")
 _OPENERS = ("if", "case", "{", *_LOOPS)
 _CLOSERS = ("fi", "done", "esac", "}")
 _IN_PLACE = re.compile(r"(?<!\S)(-[a-zA-Z]*i|--in-place)")
-_MAX_VALUE_CHARACTERS = 1 << 16
+_MAX_CALL_DEPTH = 32
+_MAX_CALLED_CHARACTERS = 1 << 20
 
 
-class Variables:
-    """Values by name, and `$NAME` filled in from them as the shell and Docker do it."""
-
-    def __init__(self, values: Mapping[str, Word]) -> None:
-        self.values = dict(values)
-
-    def expand(self, text: str) -> str:
-        """`text` as between double quotes."""
-        expanded = re.sub(rf"\\([$`])|{_EXPANSION}", lambda m: m[1] or self.value_of(m[0]), text)
-        return expanded if len(expanded) <= _MAX_VALUE_CHARACTERS else unknown("...", expanded)
-
-    def value_of(self, expansion: str) -> str:
-        written = expansion.removesuffix("}")
-        if not (parameter := _PARAMETER.fullmatch(written)):
-            source = re.match(r"\$\{(\w+)", written)
-            old = self.values.get(source[1]) if source else None
-            return unknown(expansion, expansion, old.marked if old else "")
-        name, colon, operator, default = parameter.groups()
-        word = self.values.get(name)
-        if operator not in ("-", "=") or (word and (word.marked or not colon)):
-            return word.marked if word else unknown(name)
-        value = self.expand(default.strip("\"'"))
-        value = value if word else assumed(name, value)
-        if operator == "=":
-            self.values[name] = Word(value, 0)
-        return value
+def _positional(arguments: Sequence[Word]) -> dict[str, Word]:
+    everything = Word(shlex.join(word.marked for word in arguments), 0)
+    return {"@": everything, **{str(index): word for index, word in enumerate(arguments, 1)}}
 
 
-def _opens_a_body(written: str, words: Sequence[Word]) -> bool:
-    return written == "{" and words[0].marked in ("{", "function")
+@dataclass
+class _Call:
+    body: Part
+    #: What its arguments and local variables hide.
+    hidden: dict[str, Word | None] = field(default_factory=dict)
+    may_have_returned: bool = False
 
 
 class Script(Variables):
@@ -83,26 +60,42 @@ class Script(Variables):
         # What each variable was before the open block set it.
         self._blocks: list[dict[str, Word | None]] = []
         self._chain: dict[str, Word | None] | None = None  # the same, after && or ||
-        if arguments is not None:
-            self.values["@"] = Word(shlex.join(word.marked for word in arguments), outer.line)
-            self.values.update((str(index), word) for index, word in enumerate(arguments, 1))
+        self._unset: dict[str, Word] = {}
+        self._functions: dict[str, Part] = {}
+        self._defined: list[Part] = []
+        self._calls: list[_Call] = []
+        self._called_characters = 0
+        self._set_arguments(arguments)
 
     def launches(self, part: Part) -> Iterator[Launch]:
-        if re.search(r"\bdo\b|\{\s", part.text):  # a first pass learns what changes later
+        if re.search(r"\bdo\b", part.text):  # a first pass learns what changes later
             trial = Script(replace(self._outer, files=dict(self.files)), self._arguments)
-            list(trial._launches(part))
+            list(trial._with_uncalled(part))
             self._reruns.later_values = trial._reruns.later_values
-        return self._launches(part)
+        return self._with_uncalled(part)
 
     def value_of(self, expansion: str) -> str:
         value, name = super().value_of(expansion), re.match(r"\$\{?(\w+)", expansion)
         later = self._reruns.read(name[1]) if name else None
         return unknown(name[1], value, *later) if name and later else value
 
+    def _with_uncalled(self, part: Part) -> Iterator[Launch]:
+        """A function that nothing is seen to call is followed last, with unknown arguments."""
+        yield from self._launches(part)
+        while self._defined:
+            if not (body := self._defined.pop()).is_read:
+                self._open_block()
+                yield from self._call(body, None, {})
+                self._end_branch()
+                self._close_blocks(0)
+
     def _launches(self, part: Part) -> Iterator[Launch]:
         for words, end in self._commands(part):
             words = self._without_keywords(words)
-            if launch := self._run(words):
+            launch = self._run(words)
+            if launch and (body := self._functions.get(launch.words[0].text)):
+                yield from self._call(body, launch.words[1:], launch.env)
+            elif launch:
                 yield launch
             if end == "||" or (end == "&&" and launch and launch.words[0].text != "cd"):
                 self._chain = self._chain or {}
@@ -112,13 +105,63 @@ class Script(Variables):
             if end == ";;":
                 self._end_branch()
 
+    def _call(
+        self, body: Part, arguments: Sequence[Word] | None, env: Mapping[str, Word]
+    ) -> Iterator[Launch]:
+        if any(call.body is body for call in self._calls):
+            return
+        self._called_characters += len(body.text) + 50
+        if len(self._calls) > _MAX_CALL_DEPTH or self._called_characters > _MAX_CALLED_CHARACTERS:
+            raise Unreadable(f"line {body.line}: the script has too many calls to follow")
+        given = {name: word for name, word in env.items() if word is not self.values.get(name)}
+        hidden = {name: self.values.get(name) for name in given}
+        lent, depth, chain = env.keys() - self._exported, len(self._blocks), self._chain
+        body.is_read, self._chain = True, None
+        self._calls.append(call := _Call(body, hidden | self._set_arguments(arguments)))
+        self.values |= given
+        self._exported |= lent
+        changed = self._open_block()
+        yield from self._launches(body)
+        self._forget(changed if call.may_have_returned else {})
+        self._close_blocks(depth)
+        self._set_arguments(None)
+        for name, old in self._calls.pop().hidden.items():
+            self.values.pop(name, None)
+            self.values |= {name: old} if old else {}
+        self._exported -= lent
+        self._chain = None if chain is None else changed | chain
+
+    def _set_arguments(self, arguments: Sequence[Word] | None) -> dict[str, Word | None]:
+        """Gives the former ones. They are not known if any stands for the script's own."""
+        names = [name for name in self.values if name == "@" or name.isdigit()]
+        former: dict[str, Word | None] = {name: self.values.pop(name) for name in names}
+        if arguments is not None and not any(word.text == "$@" for word in arguments):
+            self.values |= _positional(arguments)
+        return former
+
+    def _shift(self, count: str) -> None:
+        former = self._set_arguments(None)
+        rest = [word for name, word in former.items() if word and name != "@"]
+        is_exact = "@" in former and re.fullmatch(r"[0-9]{1,4}", count)
+        new = _positional(rest[int(count) :]) if is_exact else {}
+        for name, old in former.items():
+            self.values[name] = old or Word("", 0)
+            self._assign(name, new.get(name, Word("" if is_exact else unknown(name), 0)))
+
     def _commands(self, part: Part) -> Iterator[tuple[list[Word], str]]:
         """The words of each command, and what ended it. Keeps the files that the script writes."""
         text, offset, line = part.text + "\n", 0, 1
         words: list[Word] = []
         written, start, redirect, target, array = "", 1, "", "", None
         heredocs: list[tuple[re.Match[str], str]] = []
-        while piece := _PIECE.match(text, offset):
+        while piece := PIECE.match(text, offset):
+            if not (words or written) and (head := FUNCTION.match(text, offset)):
+                line, end = line + head[0].count("\n"), function_end(text, head.end())
+                code = Part(text[head.end() : end], part.line_in_file(line), "", part.keeps_lines)
+                self._functions[head[1] or head[2]] = code
+                self._defined.append(code)
+                line, offset = line + code.text.count("\n"), end + 1
+                continue
             offset = piece.end()
             if piece["stray"]:
                 raise Unreadable(f"line {part.line_in_file(line)}: a quote is never closed")
@@ -140,7 +183,7 @@ class Script(Variables):
                     redirect = piece[0]
                 elif piece["heredoc"]:
                     heredocs.append((piece, ""))
-                elif array is None and (piece["end"] or _opens_a_body(written, words)):
+                elif array is None and piece["end"]:
                     if words[:1] and words[0].text == "tee":
                         target = words[-1].text
                     heredocs = [(opening, name or target) for opening, name in heredocs]
@@ -167,9 +210,7 @@ class Script(Variables):
         return "\\\\" if piece == "\\" else piece
 
     def _heredoc(self, opening: re.Match[str], text: str, offset: int) -> tuple[str, int]:
-        closing = re.compile(rf"^[ \t]*{opening['heredoc']}$\n?|\Z", re.MULTILINE)
-        end = closing.search(text, offset)
-        assert end is not None
+        end = heredoc_end(opening, text, offset)
         body = text[offset : end.start()]
         return body if opening["quote"] else self.expand(body), end.end()
 
@@ -191,21 +232,28 @@ class Script(Variables):
         while words:
             first = words[0].marked
             if first in _OPENERS:
-                self._blocks.append({})
-                self._reruns.open(is_loop=first in _LOOPS, is_function=first == "{")
+                self._open_block(is_loop=first in _LOOPS)
             elif first in ("else", "elif", *_CLOSERS):
                 self._end_branch()
-                if first in _CLOSERS and self._blocks:
-                    self._blocks.pop()
-                    self._reruns.close()
-            elif first not in ("then", "do", "!", "function", "$"):
+                self._close_blocks(max(len(self._blocks) - (first in _CLOSERS), 0))
+            elif first not in ("then", "do", "!", "$"):
                 break
             if first in ("for", "select") and words[1:]:
                 possible = (word.marked for word in words)
                 self._assign(words[1].text, Word(unknown(words[1].text, *possible), words[1].line))
                 return []
-            words = words[2 if first == "function" else 1 :]
+            words = words[1:]
         return words
+
+    def _open_block(self, *, is_loop: bool = False) -> dict[str, Word | None]:
+        self._blocks.append({})
+        self._reruns.open(is_loop=is_loop)
+        return self._blocks[-1]
+
+    def _close_blocks(self, depth: int) -> None:
+        while len(self._blocks) > depth:
+            self._blocks.pop()
+            self._reruns.close()
 
     def _end_branch(self) -> None:
         """After a branch, what it set may or may not have been set."""
@@ -222,7 +270,7 @@ class Script(Variables):
         old = self.values.get(name)
         for block in self._blocks if self._chain is None else [*self._blocks, self._chain]:
             block.setdefault(name, old)
-        if len(word.marked) > _MAX_VALUE_CHARACTERS:
+        if len(word.marked) > MAX_VALUE_CHARACTERS:
             word = Word(unknown(name, word.marked, old.marked if old else ""), word.line)
         self.values[name] = word
         self._reruns.assigned(name, word.marked, is_change=not old or old.marked != word.marked)
@@ -234,9 +282,14 @@ class Script(Variables):
         if command in ("unset", "read"):
             for name, line in words[1:]:
                 self._assign(name, Word("" if command == "unset" else unknown(name), line))
-                if command == "unset" and is_known(self.values[name].marked) and not self._blocks:
-                    self._exported.discard(name)
+                if command == "unset":
+                    self._unset[name] = self.values[name]
+                    self._exported -= set() if self._blocks else {name}
             return None
+        if command == "shift":
+            self._shift(words[1].text if words[1:] else "1")
+        if command == "return" and self._calls:
+            self._calls[-1].may_have_returned = True
         if command in ("source", ".") and not any("activate" in word.text for word in words):
             self._forget(dict.fromkeys(name for name in self.values if name.isidentifier()))
         options = " ".join(word.text for word in words[1:])
@@ -249,6 +302,9 @@ class Script(Variables):
         declares = command in ("export", "local", "readonly", "declare", "typeset")
         if command == "export" or (declares and re.match(r"-\w*x", options)):
             self._exported.update(word.marked.partition("=")[0] for word in words[1:])
+        if declares and command not in ("export", "readonly") and self._calls:
+            for name in (word.marked.partition("=")[0] for word in words[1:]):
+                self._calls[-1].hidden.setdefault(name, self.values.get(name))
         if declares:
             words = [word for word in words[1:] if _ASSIGNMENT.match(word.marked)]
         given = {}
@@ -260,6 +316,10 @@ class Script(Variables):
             for name, word in given.items():
                 self._assign(name, word)
             return None
-        env = {name: word for name, word in self.values.items() if name in self._exported}
+        env = {
+            name: word
+            for name, word in self.values.items()
+            if name in self._exported and word is not self._unset.get(name)
+        }
         outer = self._outer
-        return Launch(words, words[0].line, env | given, self.files, "", outer.place, outer.notices)
+        return replace(outer, words=words, line=words[0].line, env=env | given, image="")
