@@ -15,8 +15,8 @@ from gpustream.interop.torch import install
 from libraries.arrays import CuPyArrays, TorchArrays
 from support import MIB
 
-# transformers would otherwise look online for models, and for kernels to suit the GPU.
-os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
+# A program that would download something fails.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 # The libraries' own warnings are not ours to mend. Ours are RuntimeWarnings.
 WARNINGS = ("default", "error::RuntimeWarning", "ignore:PyTorch runs on a MemPool")

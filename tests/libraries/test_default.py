@@ -1,12 +1,18 @@
 """Memory on threads and streams that are nobody's: `use(default=True)`, and the warning without."""
 
+import contextlib
+import logging
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpustream import ConflictError
+from gpustream import ConflictError, Runtime, Slice
 from libraries.arrays import bytes_in, filled
+from libraries.processes import in_own_process
+from libraries.tensors import in_use_mib, take
 from support import busy
 
 OLD, NEW = 1, 2
@@ -103,8 +109,82 @@ def test_more_than_64_mib_outside_the_caps_logs_one_warning(library, gpu, caplog
         with gpu["serve"].use(library.name):
             kept.append(in_a_thread(library.empty, 70))
     (message,) = escapes(caplog)
-    assert message.startswith("134.00 MiB" if library.name == "torch" else "70.00 MiB")
+    assert message.startswith("134.00 MiB")
     assert "use(default=True)" in message
+
+
+def test_memory_from_a_warm_cache_is_told_of_while_the_block_is_open(library, gpu, caplog):
+    library.empty(400)
+    with gpu["serve"].use(library.name):
+        for _ in range(10):
+            in_a_thread(library.empty, 30)
+        assert escapes(caplog) == []  # never more than one at a time
+        in_a_thread(library.empty, 400)
+        wait_for_the_warning(caplog)
+    assert [each[:10] for each in escapes(caplog)] == ["400.00 MiB"]
+
+
+def wait_for_the_warning(caplog):
+    deadline = time.monotonic() + 30
+    while not escapes(caplog):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.route("install")
+@in_own_process
+def test_the_warning_comes_although_the_main_thread_sleeps():
+    import torch
+
+    def serve():
+        with device.use():
+            kept.append(in_a_thread(take, torch, 100))
+            kept.append(heard.wait(30))
+
+    device, heard, kept = Runtime([Slice("256MiB")])[0], threading.Event(), []
+    logging.getLogger("gpustream").addFilter(lambda _: heard.set())
+    in_a_thread(serve)
+    assert kept[1]
+
+
+@pytest.mark.parametrize("default", [True, False])
+def test_a_library_that_the_block_does_not_name_is_followed_too(
+    library, cupy, gpu, charged, caplog, default
+):
+    allocator, handle = cupy.cuda.get_allocator(), library.current_handle()
+    with gpu["serve"].use({"torch": "cupy", "cupy": "torch"}[library.name], default=default):
+        _kept = library.empty(40), in_a_thread(library.empty, 40)
+        assert library.current_handle() == handle
+    assert (charged(), len(escapes(caplog))) == (([80, 0], 0) if default else ([0, 0], 1))
+    assert cupy.cuda.get_allocator() is allocator
+
+
+def test_cupy_without_a_pool_is_counted_and_keeps_its_kind_of_memory(cupy, gpu, caplog):
+    pooled = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(None)
+    try:
+        with gpu["serve"].use("cupy"):
+            kept = [in_a_thread(cupy.empty, 40 << 20, "uint8") for _ in range(2)]
+    finally:
+        cupy.cuda.set_allocator(pooled)
+    assert (type(kept[0].data.mem), len(escapes(caplog))) == (cupy.cuda.Memory, 1)
+
+
+@pytest.mark.route("pool")
+@pytest.mark.parametrize("default", [True, False])
+def test_without_install_a_late_backward_is_charged_or_told_of(torch, gpu, caplog, default):
+    serve = gpu["serve"]
+    with serve.use("torch"):
+        x = torch.zeros(25 << 20, device="cuda", requires_grad=True)
+        loss = x.sum()
+    before_mib = in_use_mib(serve)
+    with serve.use("torch", default=True) if default else contextlib.nullcontext():
+        in_a_thread(loss.backward)
+    if default:
+        assert (in_use_mib(serve) - before_mib, escapes(caplog)) == (100, [])
+    else:
+        wait_for_the_warning(caplog)
+        assert "backward() after the block" in escapes(caplog)[0]
 
 
 def test_a_library_that_is_imported_inside_a_block_is_named(cupy, gpu, caplog, monkeypatch):

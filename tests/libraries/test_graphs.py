@@ -2,13 +2,13 @@
 
 import contextlib
 import gc
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gpustream import Runtime, Slice
 from gpustream.interop import captures
-from libraries.arrays import bytes_in, filled
+from libraries.arrays import TorchArrays, bytes_in, filled
 from libraries.tensors import in_use_mib, multiply, take
 from support import MIB, busy
 
@@ -188,7 +188,7 @@ def test_a_workspace_that_a_capture_made_goes_with_its_graph(torch, gpu, charged
     assert charged() == [0, 0]
 
 
-def test_graphed_callables_charge_forward_and_backward(torch, gpu):
+def test_graphed_callables_charge_forward_and_backward(torch, gpu, caplog):
     class Wasteful(torch.autograd.Function):
         @staticmethod
         def forward(_, x):
@@ -205,6 +205,7 @@ def test_graphed_callables_charge_forward_and_backward(torch, gpu):
         graphed(x).sum().backward()
         torch.testing.assert_close(x.grad.cpu(), torch.full((8,), 2.0))
     assert 200 <= in_use_mib(gpu["batch"]) < 210
+    assert "outside every cap" in caplog.text  # the warm-up, which is on a stream of its own
 
 
 @pytest.mark.route("pool")
@@ -259,25 +260,91 @@ def test_graphs_of_two_devices_share_no_workspace(torch, gpu, charged):
     assert charged() == [0, second]
 
 
-def test_a_capture_that_ends_beside_another_keeps_its_own_memory(cupy, gpu):
-    ended, other_ended, taken = threading.Event(), threading.Event(), []
-
-    def end_another():
-        ended.wait()
-        taken.extend(captures.end_capture(lambda: None)[1])
-        other_ended.set()
+def test_a_capture_ends_during_anothers_end_and_each_keeps_its_own_memory(cupy, gpu, charged):
+    def begin(device, mib):
+        with device.use("cupy"):
+            (stream := cupy.cuda.get_current_stream()).begin_capture()
+            cupy.empty(mib * MIB, "uint8")
+        return stream
 
     def end_slowly():
-        graph = type(stream).end_capture.__wrapped__(stream)
-        ended.set()
-        other_ended.wait(0.3)
-        return graph
+        type(stream).end_capture.__wrapped__(stream)
+        graphs.append(thread.submit(others.end_capture).result(30))
 
-    (thread := threading.Thread(target=end_another, daemon=True)).start()
+    with ThreadPoolExecutor(1) as thread:
+        graphs, others = [], thread.submit(begin, gpu["batch"], 20).result()
+        stream = begin(gpu["serve"], 10)
+        _, arenas = captures.end_capture(stream, end_slowly)
+    assert charged() == [10, 20]
+    graphs.clear()
+    assert charged() == [10, 0]
+    arenas.clear()
+    assert charged() == [0, 0]
+
+
+def test_a_stream_that_joins_cupys_capture_leaves_its_memory_to_the_graph(cupy, gpu, charged):
     with gpu["serve"].use("cupy"):
-        stream = cupy.cuda.get_current_stream()
+        stream, side = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True)
         stream.begin_capture()
-        cupy.empty(MIB, "uint8")
-        _, arenas = captures.end_capture(end_slowly)
-    thread.join()
-    assert (len(arenas), taken) == (1, [])
+        side.wait_event(stream.record())
+        with side:
+            cupy.zeros(30 * MIB, "uint8")
+        stream.wait_event(side.record())
+        graph = stream.end_capture()
+    assert charged() == [30, 0]
+    del graph
+    assert charged() == [0, 0]
+
+
+@pytest.mark.parametrize("last", ["graph", "output"])
+def test_dropping_a_graph_does_not_wait_for_a_reader_of_its_output(torch, gpu, last):
+    serve, batch = gpu.devices
+    library, held = TorchArrays(torch), {"graph": torch.cuda.CUDAGraph()}
+    source, seen, other = (filled(library, byte) for byte in (NEW, OLD, OTHER))
+    with serve.use("torch"):
+        with torch.cuda.graph(held["graph"], stream=torch.cuda.current_stream()):
+            held["output"] = take(torch, 400)[:MIB].copy_(source)
+        held["graph"].replay()
+    serve.synchronize()
+    with busy(gpu, batch.stream):
+        with batch.use("torch"):
+            batch.record_use(held["output"])
+            seen.copy_(held["output"])
+        for name in sorted(held, key=last.__eq__):
+            del held[name]
+        assert (in_use_mib(serve), batch.is_idle()) == (0, False)
+        with serve.use("torch"):
+            take(torch, 512).view(512, MIB)[0].copy_(other)
+    assert bytes_in(library, seen) == {NEW}
+
+
+def test_a_pool_that_opens_again_does_not_reuse_what_another_device_reads(torch, gpu, charged):
+    serve, batch = gpu.devices
+    pool = torch.cuda.MemPool()
+
+    def take_from_pool():
+        with serve.use("torch"), torch.cuda.use_mem_pool(pool):
+            return take(torch, 30)
+
+    address = (x := take_from_pool()).data_ptr()
+    with busy(gpu, batch.stream):
+        batch.record_use(x)
+        del x
+        assert take_from_pool().data_ptr() != address
+    torch.cuda.synchronize()
+    pool = None
+    assert charged() == [0, 0]
+
+
+def test_a_capture_that_loses_the_devices_priority_is_told_of_once(torch, gpu, caplog):
+    def capture_on(device, own_stream):
+        with device.use("torch"):
+            capture(TorchArrays(torch), lambda: take(torch, 1).zero_(), own_stream)
+
+    capture_on(gpu["serve"], own_stream=True)
+    capture_on(gpu["batch"], own_stream=False)
+    assert caplog.messages == []
+    for _ in range(2):
+        capture_on(gpu["serve"], own_stream=False)
+    (message,) = caplog.messages
+    assert message.startswith("A graph of serve is captured on a stream of priority 0")

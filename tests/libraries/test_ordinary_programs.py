@@ -142,7 +142,7 @@ def saved_model(tmp_path_factory):
 def test_from_pretrained_is_charged_to_the_default(torch, gpu, saved_model, caplog):
     kind, folder, weights_mib = saved_model
     with gpu["serve"].use("torch", default=True):
-        model = kind.from_pretrained(folder, device_map="cuda")
+        model = kind.from_pretrained(folder, device_map="cuda", use_kernels=False)
     assert (model.device.type, in_use_mib(gpu["serve"])) == ("cuda", weights_mib)
     assert "outside every cap" not in caplog.text
 
@@ -150,7 +150,7 @@ def test_from_pretrained_is_charged_to_the_default(torch, gpu, saved_model, capl
 def test_from_pretrained_without_a_default_does_not_escape_in_silence(gpu, saved_model, caplog):
     kind, folder, weights_mib = saved_model
     with gpu["serve"].use("torch"):
-        model = kind.from_pretrained(folder, device_map="cuda")
+        model = kind.from_pretrained(folder, device_map="cuda", use_kernels=False)
     assert model.device.type == "cuda"
     assert (in_use_mib(gpu["serve"]) < weights_mib) == ("use(default=True)" in caplog.text)
 
@@ -160,7 +160,7 @@ def test_device_map_auto_fits_the_cap(torch, saved_model):
         pytest.skip("it would use the other GPUs")
     kind, folder, _ = saved_model
     with Runtime([Slice("64MiB")]) as runtime, runtime[0].use("torch", default=True):
-        model = kind.from_pretrained(folder, device_map="auto")
+        model = kind.from_pretrained(folder, device_map="auto", use_kernels=False)
         assert set(model.hf_device_map.values()) == {0, "cpu"}
         assert 24 < in_use_mib(runtime[0]) < 64
 

@@ -414,7 +414,9 @@ def test_transformers_loads_a_model_under_a_small_cap(tmp_path):
     from transformers import GPT2Config, GPT2Model
 
     GPT2Model(GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=100)).save_pretrained(tmp_path)
-    assert GPT2Model.from_pretrained(tmp_path, device_map="auto").device == torch.device("cuda:0")
+    assert GPT2Model.from_pretrained(
+        tmp_path, device_map="auto", use_kernels=False
+    ).device == torch.device("cuda:0")
 
 
 @pytest.mark.skipif(standin.ACTIVE, reason="the stand-in has no IPC")

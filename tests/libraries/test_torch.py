@@ -1,6 +1,9 @@
 """What is particular to PyTorch, on both routes."""
 
 import copy
+import operator
+import os
+import pickle
 import warnings
 
 import pytest
@@ -10,7 +13,7 @@ import standin
 from gpustream.interop.torch import install, uncapped_memory_stats
 from libraries.processes import in_own_process
 from libraries.tensors import take
-from support import MIB
+from support import MIB, briefly_busy
 
 
 def test_training_matches_the_cpu_and_stays_on_the_device(torch, gpu, route):
@@ -41,6 +44,32 @@ def test_the_cap_holds_through_backward(torch, gpu, route):
         with pytest.raises(torch.OutOfMemoryError, match=words):
             loss.backward()
         torch.testing.assert_close(loss.item(), 0.0)
+
+
+@pytest.mark.route("install")
+def test_pytorchs_error_has_the_fields_of_ours(torch, gpu):
+    with gpu["serve"].use("torch"), pytest.raises(torch.OutOfMemoryError) as capped:
+        _ = torch.empty(100, device="cuda"), take(torch, 600)
+    with pytest.raises(torch.OutOfMemoryError) as uncapped:
+        take(torch, 1 << 20)
+    fields = operator.attrgetter("device", "requested_bytes", "in_use_bytes", "limit_bytes")
+    expected = "/device:GPU:0", 600 * MIB, 512, 512 * MIB
+    assert fields(capped.value) == fields(pickle.loads(pickle.dumps(capped.value))) == expected
+    assert fields(uncapped.value) == (None,) * 4
+
+
+@in_own_process
+def test_an_allocation_that_waits_lets_go_of_the_gil(route):
+    """PyTorch keeps it while it makes a storage, and here only a Python thread ends the wait."""
+    import torch
+
+    os.environ["GPUSTREAM_ALLOCATOR"] = "regions"
+    with gpustream.Runtime([gpustream.Slice("100MiB", grow=True)]) as gpu:
+        stream = gpu[0].stream
+        with briefly_busy(gpu, stream), gpu[0].use("torch"):
+            gpu[0].allocate(60 * MIB).free()
+            assert torch.UntypedStorage(70 * MIB, device="cuda").nbytes() == 70 * MIB
+            assert stream.is_idle()
 
 
 @pytest.mark.route("install")

@@ -12,6 +12,8 @@ import pytest
 
 import standin
 from gpustream import ConfigError, Runtime, Slice
+from gpustream.interop.torch.pools import keep_for_good
+from gpustream.runtime.core import core
 from libraries.processes import in_own_process
 from libraries.tensors import in_use_mib, multiply, take
 from support import MIB, run_python
@@ -258,3 +260,19 @@ def test_a_pool_from_before_the_first_block_does_not_escape_in_silence():
     with Runtime([Slice("256MiB")]) as gpu, gpu[0].use("torch"), torch.cuda.use_mem_pool(pool):
         _kept = [take(torch, 30) for _ in range(3)]
     assert "90.00 MiB was allocated on GPU 0 outside every cap" in log.getvalue()
+    assert "make the pool later" in log.getvalue()
+
+
+@pytest.mark.route("install")
+def test_a_pool_with_its_own_allocator_is_refused_in_a_block_or_told_of(torch, gpu, caplog):
+    plain = torch.cuda.memory.CUDAPluggableAllocator(
+        core.__file__, "gpustream_torch_allocate", "gpustream_torch_free"
+    )
+    pool = torch.cuda.MemPool(keep_for_good(plain).allocator())
+    with gpu["serve"].use("torch"):
+        refusal = pytest.raises(ConfigError, match=r"allocator of its own.*serve.*outside use")
+        with refusal, torch.cuda.use_mem_pool(pool):
+            pass
+    with torch.cuda.use_mem_pool(pool), gpu["serve"].use("torch"):
+        take(torch, 70)
+    assert "in a MemPool that has an allocator of its own" in caplog.text

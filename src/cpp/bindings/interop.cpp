@@ -55,8 +55,9 @@ py::object OpenLender(const py::object& memory, const py::object& streams) {
       std::shared_ptr<Allocator>(KeepAlive(memory), opened.allocator.get()), opened.stream);
   Routes::Get().Add(ToStreamSet(streams), tenant);
   // Each Runtime may warn once.
-  TorchUsage::Get().With(tenant->gpu().driver(), tenant->gpu().ordinal(),
-                         [](GpuUsage& usage) { usage.warned = false; });
+  TorchUsage::Get().With(tenant->gpu().driver(), tenant->gpu().ordinal(), [](GpuUsage& usage) {
+    for (Escaped& each : usage.escaped) each.warned = false;
+  });
   return LenderBox::Make(memory, memory.attr("allocate"), std::move(tenant));
 }
 
@@ -129,20 +130,27 @@ py::int_ SumLoans(py::handle self, py::handle begin, py::handle end) {
                                end.cast<std::uint64_t>());
 }
 
-void NoteEscape(py::handle self, py::handle nbytes) {
-  const Context& gpu = TenantOf(self)->gpu();
-  TorchUsage::Get().NoteEscape(gpu.driver(), gpu.ordinal(), nbytes.cast<std::size_t>());
+py::object NoteEscape(py::handle self, py::handle gpu, py::handle nbytes) {
+  using Count = std::shared_ptr<void>;
+  Count count = TorchUsage::Get().NoteEscape(TenantOf(self)->gpu().driver(), gpu.cast<int>(),
+                                             nbytes.cast<std::size_t>());
+  if (!count) return py::none();
   RunDeferred();
+  return py::capsule(new Count(std::move(count)), [](void* it) { delete static_cast<Count*>(it); });
+}
+
+void BeginWatch(py::handle /*self*/) { ++TorchUsage::Get().open_blocks; }
+
+void EndWatch(py::handle /*self*/) {
+  --TorchUsage::Get().open_blocks;
+  RunDeferred();  // the warning about escapes, if no other thread has got to it
 }
 
 void EnterTorch(py::handle self, py::handle stream) {
   Routes::Enter({TenantOf(self), ToOwnStream(stream)});
 }
 
-void LeaveTorch(py::handle /*self*/) {
-  Routes::Leave();
-  RunDeferred();  // the warning about escapes, if the main thread has not got to it
-}
+void LeaveTorch(py::handle /*self*/) { Routes::Leave(); }
 
 void BeginTorchDefault(py::handle self) { Routes::Get().BeginDefault(TenantOf(self)); }
 
@@ -183,8 +191,11 @@ void BindInterop(py::module_& module) {
                              "False unless `address` is in an array that any device lent."),
            Method<SumLoans>("sum_loans($self, begin, end)\n--\n\n"
                             "The bytes of live arrays made between two values of count_loans()."),
-           Method<NoteEscape>("note_escape($self, nbytes)\n--\n\n"
-                              "A library has allocated this much uncapped during a block."),
+           Method<NoteEscape>("note_escape($self, gpu, nbytes)\n--\n\n"
+                              "Count an uncapped array for as long as the result lives."),
+           Method<BeginWatch>("begin_watch($self)\n--\n\n"
+                              "A block is open, so PyTorch's uncapped tensors count too."),
+           Method<EndWatch>("end_watch($self)\n--\n\n"),
            Method<EnterTorch>("enter_torch($self, stream)\n--\n\n"),
            Method<LeaveTorch>("leave_torch($self)\n--\n\n"),
            Method<BeginTorchDefault>("begin_torch_default($self)\n--\n\n"),

@@ -3,11 +3,12 @@
 
 #include <bit>
 #include <map>
+#include <optional>
 
 #include "bindings/objects.hpp"
+#include "interop/observer.hpp"
 #include "interop/torch_hooks.hpp"
 #include "interop/torch_pools.hpp"
-#include "memory/size_text.hpp"
 
 namespace gpustream::bindings {
 namespace {
@@ -108,24 +109,21 @@ py::dict PluggedUncappedStats(int gpu) {
                   "allocations"_a = stats.allocations);
 }
 
-void LogEscape(int gpu, std::size_t nbytes) noexcept {
-  Defer([gpu, nbytes] {
-    py::module_::import("logging")
-        .attr("getLogger")("gpustream")
-        .attr("warning")(
-            "%s was allocated on GPU %d outside every cap while a use() block was open, on threads "
-            "or streams that are no virtual device's. Libraries start their own, as "
-            "from_pretrained() does. To charge that memory, enter the block with "
-            "use(default=True).",
-            RoundedSizeText(nbytes), gpu);
-  });
+void CallWithoutOwnGil(void (*call)(void*), void* argument) {
+  std::optional<BrieflyWithoutGil> released;
+  if (!IsExiting()) {
+    const PyThreadState* own = PyGILState_GetThisThreadState();
+    if (own != nullptr && own == py::detail::get_thread_state_unchecked()) released.emplace();
+  }
+  call(argument);
 }
 
 }  // namespace
 
 void BindTorch(py::module_& module) {
   using Released = py::call_guard<BrieflyWithoutGil>;
-  TorchUsage::Get().SetEscapeHandler(LogEscape);
+  gil_releaser = CallWithoutOwnGil;
+  BindEscapes();
   module.def("set_torch_driver", SetTorchDriver, "driver"_a);
   module.def("inspect_torch", torch::Inspect, "release"_a, "hidden"_a);
   module.def("hook_torch", HookTorch, "installed"_a);
@@ -143,6 +141,12 @@ void BindTorch(py::module_& module) {
   module.def(
       "torch_mark_device_pool",
       [](const TorchPools::Key& key) { TorchPools::Get().MarkDevicePool(key); }, "key"_a);
+  module.def(
+      "torch_is_foreign_pool",
+      [](const TorchPools::Key& key) {
+        return TorchPools::Get().KindOf(key) == TorchPools::Kind::kForeign;
+      },
+      "key"_a);
   module.def("torch_pool_begun_last", TorchPools::BegunLast);
   module.def(
       "torch_abandon_pool", [](const TorchPools::Key& key) { TorchPools::Get().Abandon(key); },

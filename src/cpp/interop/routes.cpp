@@ -59,14 +59,12 @@ std::shared_ptr<Tenant> Routes::PayerOf(const GpuStream& stream) {
 void Routes::Enter(Route block) {
   if (ThreadBlocks() == nullptr) ThreadBlocks() = new std::vector<Route>;
   ThreadBlocks()->push_back(std::move(block));
-  ++TorchUsage::Get().open_blocks;
 }
 
 void Routes::Leave() {
   if (ThreadBlocks() == nullptr) throw ConflictError("this thread has no block to leave");
   ThreadBlocks()->pop_back();
   if (ThreadBlocks()->empty()) delete std::exchange(ThreadBlocks(), nullptr);
-  --TorchUsage::Get().open_blocks;
 }
 
 Route Routes::BlockOn(const Driver& driver, int gpu) {

@@ -36,5 +36,7 @@ void gpustream_torch_record_stream(void* pointer, CUstream stream) {
 }
 
 void gpustream_torch_empty_cache() {
-  if (const Driver* driver = TorchDriverIfLoaded()) Routes::Get().TrimUncapped(*driver);
+  if (const Driver* driver = TorchDriverIfLoaded()) {
+    CallWithoutGil([&] { Routes::Get().TrimUncapped(*driver); });
+  }
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <thread>
 
+#include "interop/observer.hpp"
 #include "interop/torch_pools.hpp"
 
 namespace gpustream {
@@ -17,64 +18,71 @@ std::atomic<bool> is_installed{false};
 
 const torch::Native& Native() noexcept { return *torch::FindNative(); }
 
+void DeleteRaw(void* pointer) { Native().raw_delete(Native().self, pointer); }
+
 // Frees memory of either allocator.
 void DeleteAny(void* pointer) {
   if (pointer == nullptr || InForkedChild() || FreeTensor(pointer)) return;
-  if (const torch::Deleter deleter = TorchUsage::Get().RemoveTensor(pointer)) {
-    deleter(pointer);
-  } else {
-    Native().raw_delete(Native().self, pointer);
-  }
-  TorchPools::Get().SweepAfterFree(pointer);
+  const torch::Deleter deleter = TorchUsage::Get().RemoveTensor(pointer);
+  TorchPools::Get().FreeTensor(pointer, deleter != nullptr ? deleter : DeleteRaw);
 }
 
-void DeleteRaw(void* pointer) { Native().raw_delete(Native().self, pointer); }
-
 // From now on it is freed through DeleteAny.
-void Adopt(DataPtr& memory, std::size_t counted_bytes) {
+void Adopt(DataPtr& memory, std::size_t counted_bytes, Escape why) {
   if (memory.data != nullptr) {
     TorchUsage::Get().AddTensor(TorchDriver(), memory.device.index, memory.data, counted_bytes,
-                                memory.owner.get_deleter());
+                                memory.owner.get_deleter(), why);
   }
   memory.owner.get_deleter() = DeleteAny;
 }
 
-Route FindPayer(Gpu gpu, CUstream stream) {
+// If nobody pays, it sets `why`.
+Route FindPayer(Gpu gpu, CUstream stream, Escape& why) {
   const Driver& driver = TorchDriver();
   Route route = Routes::Get().OfStream(driver, stream);
-  if (!route) return Routes::Get().OfDefault(driver, gpu, stream);
-  if (is_installed) return route;
+  why = route ? Escape::kNoInstall : Escape::kNobodysStream;
+  if (route && is_installed) return route;
+  Route by_default = Routes::Get().OfDefault(driver, gpu, stream);
+  if (!route || by_default.tenant == route.tenant) return by_default;
   RefuseCapture(*route.stream);
   return {};
 }
 
 using FromTorch = DataPtr (*)(std::size_t nbytes, Gpu gpu, CUstream stream);
 
-// `pool` is where PyTorch will put it, if anywhere.
-DataPtr AllocateFromTorch(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUstream stream,
-                          const std::optional<TorchPools::Destination>& pool) {
-  TorchPools& pools = TorchPools::Get();
+DataPtr AllocateUncapped(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUstream stream,
+                         Escape why) {
   std::optional<RelaxedCapture> relaxed;
-  if (pools.any_open()) relaxed.emplace();
+  if (TorchPools::Get().any_open()) relaxed.emplace();
   DataPtr memory = from_torch(nbytes, gpu, stream);
-  const auto home = pool ? pools.HomeOf(memory.data) : TorchPools::Home::kElsewhere;
+  Adopt(memory, nbytes, why);
+  return memory;
+}
+
+// `pool` is where PyTorch will put it.
+DataPtr AllocateFromPool(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUstream stream,
+                         const TorchPools::Destination& pool) {
+  using Kind = TorchPools::Kind;
+  const RelaxedCapture relaxed;
+  DataPtr memory{nullptr, {nullptr, nullptr}, {}};
+  CallWithoutGil([&] { memory = from_torch(nbytes, gpu, stream); });
+  const auto home = TorchPools::Get().HomeOf(memory.data);
   const bool has_escaped = memory.data != nullptr && home == TorchPools::Home::kElsewhere;
-  if (has_escaped && pool && pool->is_device_pool) {
+  if (has_escaped && pool.kind == Kind::kDevices) {
     throw ConfigError(
         "PyTorch bypassed the block's MemPool, as it does after caching_allocator_enable(False), "
-        "so "
-        "the tensor would not be capped. Call gpustream.interop.torch.install() before PyTorch "
+        "so the tensor would not be capped. Call gpustream.interop.torch.install() before PyTorch "
         "starts CUDA, or switch caching back on.");
   }
+  const Escape why = pool.kind == Kind::kForeign ? Escape::kForeignPool : Escape::kNobodysStream;
   // torch.compile's graphs insist that their tensors have raw_deleter(), which without install()
   // is still PyTorch's.
-  const bool must_keep_deleter = !is_installed && pool && home != TorchPools::Home::kDevicePool;
-  if (!must_keep_deleter) {
-    Adopt(memory, has_escaped ? nbytes : 0);
+  if (is_installed || home == TorchPools::Home::kDevicePool) {
+    Adopt(memory, has_escaped ? nbytes : 0, why);
   } else if (has_escaped && TorchUsage::Get().open_blocks > 0) {
     // Its free is not seen, so it counts until its address is used again.
-    TorchUsage::Get().AddTensor(TorchDriver(), gpu, memory.data, nbytes,
-                                memory.owner.get_deleter());
+    TorchUsage::Get().AddTensor(TorchDriver(), gpu, memory.data, nbytes, memory.owner.get_deleter(),
+                                why);
   }
   return memory;
 }
@@ -94,8 +102,7 @@ std::optional<DataPtr> AllocateAsLastResort(FromTorch from_torch, std::size_t nb
       continue;  // another thread is inside it
     }
     try {
-      const std::optional<TorchPools::Destination> pool(std::in_place, key, tenant);
-      memory = AllocateFromTorch(from_torch, nbytes, gpu, stream, pool);
+      memory = AllocateFromPool(from_torch, nbytes, gpu, stream, {key, tenant});
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first refusal stands
     }
     pools.End(key);
@@ -109,8 +116,10 @@ DataPtr AllocateAny(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUstream 
   RefuseInForkedChild();
   std::optional<TorchPools::Destination> pool;
   if (TorchPools::Get().any_open()) TorchPools::Get().FindDestination(gpu, stream, pool);
-  if (pool || nbytes == 0) return AllocateFromTorch(from_torch, nbytes, gpu, stream, pool);
-  const Route route = FindPayer(gpu, stream);
+  if (pool) return AllocateFromPool(from_torch, nbytes, gpu, stream, *pool);
+  if (nbytes == 0) return AllocateUncapped(from_torch, 0, gpu, stream, Escape::kNone);
+  Escape why = Escape::kNone;
+  const Route route = FindPayer(gpu, stream, why);
   try {
     if (route) {
       void* pointer = AllocateTensor(route, nbytes);
@@ -123,7 +132,7 @@ DataPtr AllocateAny(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUstream 
     if (!memory) RefuseTorch(error);
     return std::move(*memory);
   }
-  return AllocateFromTorch(from_torch, nbytes, gpu, stream, pool);
+  return AllocateUncapped(from_torch, nbytes, gpu, stream, why);
 }
 
 DataPtr HookAllocate(void* /*self*/, std::size_t nbytes) {
@@ -149,15 +158,15 @@ void* HookRawAlloc(void* self, std::size_t nbytes) {
 void HookRecordStream(void* self, const DataPtr& memory, torch::Stream stream) {
   if (memory.data == nullptr || RecordTensor(memory.data, torch::HandleOf(stream))) return;
   if (memory.owner.get_deleter() != DeleteAny) return Native().record_stream(self, memory, stream);
-  // PyTorch passes over memory that does not have its own deleter.
-  const torch::Deleter deleter = TorchUsage::Get().FindTensor(memory.data);
-  Native().record_stream(self, {memory.data, {nullptr, deleter}, memory.device}, stream);
+  TorchPools::Get().RecordTensor(memory.data, memory.device,
+                                 TorchUsage::Get().FindTensor(memory.data), stream);
 }
 
 torch::CheckpointDelta HookRestorePool(void* self, Gpu gpu, std::shared_ptr<void> state) {
+  TorchPools::Get().TellOfAllReaders();
   torch::CheckpointDelta delta = Native().restore_pool(self, gpu, std::move(state));
   for (void* pointer : delta.freed) TorchUsage::Get().RemoveTensor(pointer);
-  for (DataPtr& memory : delta.allocated) Adopt(memory, 0);
+  for (DataPtr& memory : delta.allocated) Adopt(memory, 0, Escape::kNone);
   return delta;
 }
 
@@ -167,7 +176,7 @@ void HookCacheInfo(void* self, Gpu gpu, std::size_t* largest_bytes) {
   Route route = Routes::Get().OfStream(TorchDriver(), stream);
   if (!route) route = Routes::Get().OfDefault(TorchDriver(), gpu, stream);
   if (!route) return Native().cache_info(self, gpu, largest_bytes);
-  *largest_bytes = route.tenant->allocator->LargestAllocation();
+  CallWithoutGil([&] { *largest_bytes = route.tenant->allocator->LargestAllocation(); });
 }
 
 // Between GPUs that are not peers, a plain copy reaches only cudaMalloc's memory.

@@ -18,6 +18,24 @@ void Profile(void* pointer, const Loan& loan, std::int64_t sign) {
                           static_cast<torch::Gpu>(loan.gpu->ordinal()));
 }
 
+// A segment is asked for under PyTorch's lock, so the hook around that call has let go of the GIL.
+template <typename Call>
+void MayWait(Purpose purpose, Call call) {
+  purpose == Purpose::kTensor ? CallWithoutGil(call) : call();
+}
+
+Allocation Allocate(const Route& route, std::size_t nbytes, Purpose purpose) {
+  Allocator& allocator = *route.tenant->allocator;
+  if (purpose == Purpose::kGraphSegment) {
+    return allocator.AllocateForGraph(nbytes, route.tenant->stream);
+  }
+  Allocation allocation = allocator.TryAllocate(nbytes, route.stream);
+  if (allocation.block == nullptr) {
+    MayWait(purpose, [&] { allocation = allocator.Allocate(nbytes, route.stream); });
+  }
+  return allocation;
+}
+
 }  // namespace
 
 const Driver& TorchDriver() {
@@ -37,14 +55,13 @@ std::pair<CUdeviceptr, Loan> LendToTorch(const Route& route, std::size_t nbytes,
   const bool for_graph = purpose == Purpose::kGraphSegment;
   usage.CheckLimit(gpu.driver(), gpu.ordinal(), nbytes);
   if (!for_graph) RefuseCapture(*route.stream);
-  const Allocation allocation = for_graph ? allocator.AllocateForGraph(nbytes, tenant.stream)
-                                          : allocator.Allocate(nbytes, route.stream);
+  const Allocation allocation = Allocate(route, nbytes, purpose);
   Loan loan{tenant.allocator,       allocation.block, nbytes, &gpu,
             route.stream->handle(), tenant.account};
   try {
     // What a library loads on a stream of its own is meant for the device's, and it tells nobody.
     if (tenant.capped && !for_graph && route.stream->is_borrowed()) {
-      allocator.RecordStream(allocation.block, tenant.stream);
+      MayWait(purpose, [&] { allocator.RecordStream(allocation.block, tenant.stream); });
     }
     tenant.NoteStream(loan.stream == CU_STREAM_LEGACY ? nullptr : loan.stream);
     loan.charge =
@@ -88,8 +105,13 @@ bool FreeTensor(void* pointer) noexcept {
 
 bool RecordTensor(void* pointer, CUstream stream) {
   const auto loan = Loans::Get().FindArray(TorchDriver(), std::bit_cast<CUdeviceptr>(pointer));
-  if (loan) loan->allocator->RecordStream(loan->block, GpuStream::FromHandle(*loan->gpu, stream));
+  if (loan) RecordLoan(*loan, stream);
   return loan.has_value();
+}
+
+void RecordLoan(const Loan& loan, CUstream stream) {
+  CallWithoutGil(
+      [&] { loan.allocator->RecordStream(loan.block, GpuStream::FromHandle(*loan.gpu, stream)); });
 }
 
 }  // namespace gpustream

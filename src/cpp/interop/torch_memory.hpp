@@ -28,5 +28,6 @@ void* AllocateTensor(const Route& route, std::size_t nbytes);
 // These return false if the memory is not a tensor of ours.
 bool FreeTensor(void* pointer) noexcept;
 bool RecordTensor(void* pointer, CUstream stream);
+void RecordLoan(const Loan& loan, CUstream stream);
 
 }  // namespace gpustream

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "interop/observer.hpp"
+
 namespace gpustream {
 namespace {
 
@@ -16,12 +18,46 @@ bool IsCapturing(CUstream stream) {
          status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+void RecordInTorch(void* pointer, torch::Device device, torch::Deleter deleter,
+                   torch::Stream stream) {
+  const torch::Native& native = *torch::FindNative();
+  // PyTorch passes over memory that does not have its own deleter.
+  native.record_stream(native.self, {pointer, {nullptr, deleter}, device}, stream);
+}
+
 }  // namespace
 
-TorchPools::Destination::Destination(Key pool, std::shared_ptr<Tenant> payer, bool of_device)
+template <typename Predicate>
+void TorchPools::SettleReaders(bool tell_torch, Predicate wanted) {
+  if (!any_readers_) return;
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    const auto found =
+        std::ranges::find_if(readers_, [&](const auto& entry) { return wanted(entry.second); });
+    if (found == readers_.end()) return;
+    // The entry stays meanwhile, so that a free in another thread is still put off.
+    void* pointer = found->first;
+    const Readers readers = found->second;
+    found->second.streams.clear();
+    const bool is_done = !tell_torch || readers.streams.empty();
+    if (is_done) readers_.erase(found);
+    any_readers_ = !readers_.empty();
+    lock.unlock();
+    if (!is_done) {
+      for (const auto& [handle, stream] : readers.streams) {
+        RecordInTorch(pointer, readers.device, readers.deleter, stream);
+      }
+    } else if (readers.is_freed) {
+      readers.deleter(pointer);
+    }
+    lock.lock();
+  }
+}
+
+TorchPools::Destination::Destination(Key pool, std::shared_ptr<Tenant> payer, Kind its_kind)
     : key(std::move(pool)),
       tenant(std::move(payer)),
-      is_device_pool(of_device),
+      kind(its_kind),
       outer_(std::exchange(destination, this)) {}
 
 TorchPools::Destination::~Destination() { destination = outer_; }
@@ -44,7 +80,8 @@ void TorchPools::Hold(Key key, std::shared_ptr<void> segment_source) {
   const torch::Native& native = *torch::FindNative();
   const std::lock_guard creating(creating_);
   // Only a new pool can be given a source. Any may come to be used inside a block.
-  if (!segment_source && !CountHolds(key)) {
+  const bool takes_ours = !segment_source && !CountHolds(key);
+  if (takes_ours) {
     if (!source_) {
       source_ = torch::MakeSegmentSource(AllocateSegment, [](void* pointer, auto&&...) {
         if (!Get().FreeSegment(pointer)) torch::RuntimeFree(pointer);
@@ -54,7 +91,9 @@ void TorchPools::Hold(Key key, std::shared_ptr<void> segment_source) {
   }
   native.hold_pool(native.self, key.first, key.second, std::move(segment_source));
   const std::lock_guard lock(mutex_);
-  pools_[key].held = true;
+  const auto [pool, is_new] = pools_.try_emplace(key);
+  pool->second.held = true;
+  if (is_new && !takes_ours) pool->second.kind = Kind::kForeign;
 }
 
 void TorchPools::SetLastResort(Key key, bool is_one) {
@@ -67,7 +106,50 @@ void TorchPools::SetLastResort(Key key, bool is_one) {
 
 void TorchPools::MarkDevicePool(Key key) {
   const std::lock_guard lock(mutex_);
-  pools_[key].is_device_pool = true;
+  pools_[key].kind = Kind::kDevices;
+}
+
+TorchPools::Kind TorchPools::KindOf(Key key) {
+  const std::lock_guard lock(mutex_);
+  const auto pool = pools_.find(key);
+  return pool == pools_.end() ? Kind::kOrdinary : pool->second.kind;
+}
+
+void TorchPools::RecordTensor(void* pointer, torch::Device device, torch::Deleter deleter,
+                              torch::Stream stream) {
+  CUstream handle = torch::HandleOf(stream);
+  std::unique_lock lock(mutex_);
+  const Segment* segment = FindSegment(pointer);
+  if (segment == nullptr || deleter == nullptr ||
+      std::ranges::count(open_, segment->pool, &Open::key) > 0) {
+    lock.unlock();
+    return RecordInTorch(pointer, device, deleter, stream);
+  }
+  readers_.try_emplace(pointer, Readers{segment->pool, device, deleter})
+      .first->second.streams.emplace(handle, stream);
+  any_readers_ = true;
+  const Loan loan = segment->loan;  // the tensor keeps it alive
+  lock.unlock();
+  RecordLoan(loan, handle);
+}
+
+void TorchPools::FreeTensor(void* pointer, torch::Deleter deleter) noexcept {
+  if (any_readers_) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = readers_.find(pointer); found != readers_.end()) {
+      found->second.is_freed = true;
+      if (pools_[found->second.pool].held) return;
+      readers_.erase(found);
+      any_readers_ = !readers_.empty();
+    }
+  }
+  deleter(pointer);
+  if (any_dead_ && HomeOf(pointer) != Home::kElsewhere) Sweep();
+}
+
+void TorchPools::TellOfAllReaders() {
+  const std::lock_guard creating(creating_);
+  SettleReaders(true, [](const Readers&) { return true; });
 }
 
 std::vector<TorchPools::Key> TorchPools::LastResortsOf(const Tenant& tenant) {
@@ -90,15 +172,16 @@ void TorchPools::Begin(Key key, torch::StreamFilter filter) {
   const bool is_capture = !filter(stream);
   if (is_capture) {
     for (const auto& each : Routes::Get().TenantsOn(TorchDriver(), key.first)) {
-      if (each == tenant || each->stream->handle() == stream) each->allocator->PrepareForCapture();
+      if (each != tenant && each->stream->handle() != stream) continue;
+      CallWithoutGil([&] { each->allocator->PrepareForCapture(); });
     }
     SetWorkspacesAside(stream, key, tenant);
-  } else if (const std::lock_guard lock(mutex_);
-             pools_.contains(key) && pools_[key].is_device_pool) {
+  } else if (KindOf(key) == Kind::kDevices) {
     // A graph would keep the address of memory that this pool goes on to reuse.
     filter = [claims = std::move(filter)](CUstream on) { return claims(on) && !IsCapturing(on); };
   }
   const std::lock_guard creating(creating_);
+  SettleReaders(true, [&](const Readers& readers) { return readers.pool == key; });
   Hold(key, nullptr);
   const auto let_go = [&] { native.release_pool(native.self, key.first, key.second); };
   try {
@@ -148,13 +231,15 @@ void TorchPools::Release(Key key) {
     if (CountHolds(key).value_or(0) == 0) return;  // Abandon has done it
     native.release_pool(native.self, key.first, key.second);
     if (CountHolds(key).value_or(0) > 0) return;
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     Pool& pool = pools_[key];
     pool.held = false;
     workspaces.swap(pool.workspaces);
     // A workspace that was first needed during a capture lies in the graph's memory.
     if (pool.segments > 0) retired_.insert(pool.streams.begin(), pool.streams.end());
     any_dead_ = true;
+    lock.unlock();
+    SettleReaders(false, [&](const Readers& each) { return each.pool == key && each.is_freed; });
   }
   workspaces.clear();
   CleanUp([&] { DropWorkspaces(); });
@@ -206,10 +291,6 @@ void TorchPools::Sweep() noexcept {
   });
 }
 
-void TorchPools::SweepAfterFree(void* pointer) noexcept {
-  if (any_dead_ && HomeOf(pointer) != Home::kElsewhere) Sweep();
-}
-
 void TorchPools::FindDestination(torch::Gpu gpu, CUstream stream,
                                  std::optional<Destination>& found) {
   const std::lock_guard lock(mutex_);
@@ -218,17 +299,22 @@ void TorchPools::FindDestination(torch::Gpu gpu, CUstream stream,
   });
   if (open == open_.rend()) return;
   const Pool& pool = pools_[open->key];
-  found.emplace(open->key, pool.tenant.lock(), pool.is_device_pool);
+  found.emplace(open->key, pool.tenant.lock(), pool.kind);
+}
+
+const TorchPools::Segment* TorchPools::FindSegment(void* pointer) const {
+  const auto address = std::bit_cast<CUdeviceptr>(pointer);
+  const auto after = segments_.upper_bound(address);
+  if (after == segments_.begin()) return nullptr;
+  const auto& [start, segment] = *std::prev(after);
+  return address - start < segment.loan.nbytes ? &segment : nullptr;
 }
 
 TorchPools::Home TorchPools::HomeOf(void* pointer) {
-  const auto address = std::bit_cast<CUdeviceptr>(pointer);
   const std::lock_guard lock(mutex_);
-  const auto after = segments_.upper_bound(address);
-  if (after == segments_.begin()) return Home::kElsewhere;
-  const auto& [start, segment] = *std::prev(after);
-  if (address - start >= segment.loan.nbytes) return Home::kElsewhere;
-  return segment.of_device_pool ? Home::kDevicePool : Home::kOtherPool;
+  const Segment* segment = FindSegment(pointer);
+  if (segment == nullptr) return Home::kElsewhere;
+  return segment->of_device_pool ? Home::kDevicePool : Home::kOtherPool;
 }
 
 void* TorchPools::AllocateSegment(std::size_t nbytes, int gpu, CUstream stream) {
@@ -298,9 +384,7 @@ void TorchPools::NoteReplay(torch::PoolId id) {
       if (segment.pool == key) loans.push_back(segment.loan);
     }
     lock.unlock();
-    for (const Loan& loan : loans) {
-      loan.allocator->RecordStream(loan.block, GpuStream::FromHandle(*loan.gpu, stream));
-    }
+    for (const Loan& loan : loans) RecordLoan(loan, stream);
     return;
   }
 }

@@ -25,17 +25,23 @@ class TorchPools {
  public:
   using Key = std::pair<torch::Gpu, torch::PoolId>;
 
+  enum class Kind : std::uint8_t {
+    kOrdinary,
+    kDevices,  // use()'s own, which is passed over on a stream that is capturing
+    kForeign,  // its segments come from the user's allocator, or it is older than the hooks
+  };
+
   // The pool that an allocation goes to. While it lives, new segments of this thread are for it.
   class Destination {
    public:
-    Destination(Key pool, std::shared_ptr<Tenant> payer, bool of_device = false);
+    Destination(Key pool, std::shared_ptr<Tenant> payer, Kind its_kind = Kind::kOrdinary);
     Destination(const Destination&) = delete;
     Destination& operator=(const Destination&) = delete;
     ~Destination();
 
     const Key key;
     const std::shared_ptr<Tenant> tenant;  // of the block in which the pool was last entered
-    const bool is_device_pool;
+    const Kind kind;
 
    private:
     const Destination* outer_;
@@ -53,8 +59,15 @@ class TorchPools {
   void Release(Key key);
   void EmptyCache(torch::PoolId id);
 
-  // The pool is use()'s own. It is passed over on a stream that is capturing.
   void MarkDevicePool(Key key);
+  Kind KindOf(Key key);
+
+  // These two are for any tensor of PyTorch's allocator. `deleter` is PyTorch's for it.
+  void RecordTensor(void* pointer, torch::Device device, torch::Deleter deleter,
+                    torch::Stream stream);
+  void FreeTensor(void* pointer, torch::Deleter deleter) noexcept;
+  // Before PyTorch rearranges a pool's tensors by itself.
+  void TellOfAllReaders();
 
   bool any_open() const noexcept { return any_open_; }
   // Sets `found` if PyTorch would serve the stream from a pool, in this thread.
@@ -80,15 +93,13 @@ class TorchPools {
   void Retire(const std::set<CUstream>& streams);
   // Gives back what dead pools hold, as far as PyTorch allows just now.
   void Sweep() noexcept;
-  // The same, if the freed tensor may have been the last of such a pool.
-  void SweepAfterFree(void* pointer) noexcept;
 
  private:
   struct Pool {
     bool held = true;
     bool abandoned = false;
     bool is_last_resort = false;
-    bool is_device_pool = false;
+    Kind kind = Kind::kOrdinary;
     std::size_t segments = 0;
     std::weak_ptr<Tenant> tenant;
     std::set<CUstream> streams;                     // that it was used or captured on
@@ -102,6 +113,18 @@ class TorchPools {
     bool of_device_pool;
   };
 
+  // The other streams that use a tensor in a segment. Before PyTorch gives a dead pool back, it
+  // waits on the host for each that it knows of, under the lock that all tenants need. So it is
+  // told only when the pool opens again, as it reuses nothing before, and the tensor's free is put
+  // off with that. The segment itself goes back behind those streams.
+  struct Readers {
+    Key pool;
+    torch::Device device;
+    torch::Deleter deleter;
+    std::map<CUstream, torch::Stream> streams = {};
+    bool is_freed = false;
+  };
+
   struct Open {
     Key key;
     torch::StreamFilter filter;
@@ -111,6 +134,11 @@ class TorchPools {
   // Null if PyTorch has no such pool.
   static std::optional<int> CountHolds(Key key);
   bool IsOpen(Key key);
+  // Call it under `mutex_`. Null if the address is in none.
+  const Segment* FindSegment(void* pointer) const;
+  // Removes the entries that `wanted` picks, and does the frees that they put off.
+  template <typename Predicate>
+  void SettleReaders(bool tell_torch, Predicate wanted);
   void DropWorkspaces();
   // Before a capture, so that graphs of two payers, which may run at once, share no workspace.
   void SetWorkspacesAside(CUstream stream, Key key, const std::shared_ptr<Tenant>& tenant);
@@ -120,9 +148,11 @@ class TorchPools {
   std::mutex mutex_;              // never held while an allocator is called or destroyed
   std::map<Key, Pool> pools_;
   std::map<CUdeviceptr, Segment> segments_;
+  std::map<void*, Readers> readers_;
   std::vector<Open> open_;  // innermost last
   std::set<CUstream> retired_;
   std::atomic<bool> any_open_ = false;
+  std::atomic<bool> any_readers_ = false;
   std::atomic<bool> any_dead_ = false;       // a pool that nobody holds has segments
   std::atomic<bool> sweep_refused_ = false;  // until a pool ends
 };

@@ -5,6 +5,13 @@
 #include "memory/size_text.hpp"
 
 namespace gpustream {
+namespace {
+
+Escaped& EscapedBy(GpuUsage& usage, Escape why) noexcept {
+  return usage.escaped[static_cast<std::size_t>(why)];
+}
+
+}  // namespace
 
 TorchUsage& TorchUsage::Get() {
   static TorchUsage& usage = *new TorchUsage;  // PyTorch frees from its static destructors
@@ -31,7 +38,9 @@ void TorchUsage::SetLimit(const Driver& driver, int gpu, std::size_t limit_bytes
 TorchUsage::Charge TorchUsage::Add(const Driver& driver, int gpu, Account* device,
                                    std::size_t nbytes, bool is_segment) {
   const std::lock_guard lock(mutex_);
-  return AddLocked(driver, gpu, {.device = device, .nbytes = nbytes, .is_segment = is_segment});
+  const Escape why = device == nullptr ? Escape::kNobodysStream : Escape::kNone;
+  return AddLocked(driver, gpu,
+                   {.device = device, .nbytes = nbytes, .is_segment = is_segment, .escape = why});
 }
 
 void TorchUsage::Remove(const Charge& charge) noexcept {
@@ -40,11 +49,12 @@ void TorchUsage::Remove(const Charge& charge) noexcept {
 }
 
 void TorchUsage::AddTensor(const Driver& driver, int gpu, void* pointer, std::size_t nbytes,
-                           Deleter deleter) {
+                           Deleter deleter, Escape why) {
   const std::lock_guard lock(mutex_);
   Tensor& tensor = tensors_[pointer];
   RemoveLocked(tensor.charge);  // of an earlier one that PyTorch freed behind our back
-  tensor = {nbytes == 0 ? Charge{} : AddLocked(driver, gpu, {.nbytes = nbytes}), deleter};
+  tensor = {nbytes == 0 ? Charge{} : AddLocked(driver, gpu, {.nbytes = nbytes, .escape = why}),
+            deleter};
 }
 
 TorchUsage::Deleter TorchUsage::FindTensor(void* pointer) {
@@ -61,8 +71,18 @@ TorchUsage::Deleter TorchUsage::RemoveTensor(void* pointer) noexcept {
   return tensor.mapped().deleter;
 }
 
-void TorchUsage::NoteEscape(const Driver& driver, int gpu, std::size_t nbytes) {
-  With(driver, gpu, [&](GpuUsage& usage) { WarnOnce(usage, gpu, usage.escaped_bytes + nbytes); });
+std::shared_ptr<void> TorchUsage::NoteEscape(const Driver& driver, int gpu, std::size_t nbytes) {
+  Escaped* escaped = With(driver, gpu, [&](GpuUsage& usage) -> Escaped* {
+    if (EscapedBy(usage, Escape::kNobodysStream).warned) return nullptr;
+    AddEscape(usage, gpu, nbytes, Escape::kNobodysStream);
+    return &EscapedBy(usage, Escape::kNobodysStream);
+  });
+  if (escaped == nullptr) return nullptr;
+  return {escaped, [this, nbytes](Escaped* counted) {
+            if (InForkedChild()) return;
+            const std::lock_guard lock(mutex_);
+            counted->live_bytes -= nbytes;
+          }};
 }
 
 TorchUsage::Charge TorchUsage::AddLocked(const Driver& driver, int gpu, Charge charge) {
@@ -76,8 +96,8 @@ TorchUsage::Charge TorchUsage::AddLocked(const Driver& driver, int gpu, Charge c
     account->blocks.Add(1);
   }
   if (charge.device != nullptr && charge.is_segment) usage.segment_bytes.Add(charge.nbytes);
-  charge.escaped = charge.device == nullptr && open_blocks > 0;
-  if (charge.escaped) WarnOnce(usage, gpu, usage.escaped_bytes += charge.nbytes);
+  if (open_blocks == 0 && charge.escape != Escape::kNoInstall) charge.escape = Escape::kNone;
+  if (charge.escape != Escape::kNone) AddEscape(usage, gpu, charge.nbytes, charge.escape);
   return charge;
 }
 
@@ -90,12 +110,15 @@ void TorchUsage::RemoveLocked(const Charge& charge) noexcept {
     --account->blocks.current;
   }
   if (charge.device != nullptr && charge.is_segment) usage.segment_bytes.current -= charge.nbytes;
-  if (charge.escaped) usage.escaped_bytes -= charge.nbytes;
+  if (charge.escape != Escape::kNone) EscapedBy(usage, charge.escape).live_bytes -= charge.nbytes;
 }
 
-void TorchUsage::WarnOnce(GpuUsage& usage, int gpu, std::size_t escaped_bytes) const noexcept {
-  if (escaped_bytes <= kEscapeWorthAWarning || std::exchange(usage.warned, true)) return;
-  if (const EscapeHandler handler = on_escape_) handler(gpu, escaped_bytes);
+void TorchUsage::AddEscape(GpuUsage& usage, int gpu, std::size_t nbytes,
+                           Escape why) const noexcept {
+  Escaped& escaped = EscapedBy(usage, why);
+  escaped.live_bytes += nbytes;
+  if (escaped.live_bytes <= kEscapeWorthAWarning || std::exchange(escaped.warned, true)) return;
+  if (const EscapeHandler handler = on_escape_) handler(gpu, escaped.live_bytes, why);
 }
 
 }  // namespace gpustream

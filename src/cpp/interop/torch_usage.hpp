@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
@@ -34,20 +36,32 @@ struct Account {
   Tally blocks;
 };
 
+// Why memory that a user may expect under a cap is not. Each has a remedy of its own.
+enum class Escape : std::uint8_t {
+  kNobodysStream,  // while a block was open
+  kForeignPool,    // the same, in a MemPool whose segments do not come from us
+  kNoInstall,      // on a device's stream, in a thread that has none of its MemPools
+  kNone,
+};
+
+struct Escaped {
+  std::size_t live_bytes = 0;
+  bool warned = false;
+};
+
 struct GpuUsage {
   Account all;
   Account uncapped;
   Tally segment_bytes;  // under caps, and among PyTorch's own reserved bytes too
   std::size_t limit_bytes = SIZE_MAX;
-  std::size_t escaped_bytes = 0;  // uncapped, allocated while a block was open, and still live
-  bool warned = false;
+  std::array<Escaped, static_cast<std::size_t>(Escape::kNone)> escaped;
 };
 
 class TorchUsage {
  public:
   using Deleter = void (*)(void*);
   // Called under a lock, from any thread.
-  using EscapeHandler = void (*)(int gpu, std::size_t nbytes) noexcept;
+  using EscapeHandler = void (*)(int gpu, std::size_t nbytes, Escape why) noexcept;
 
   // An amount that is counted somewhere, and is handed back to stop that.
   struct Charge {
@@ -55,7 +69,7 @@ class TorchUsage {
     Account* device = nullptr;  // null if it is uncapped
     std::size_t nbytes = 0;
     bool is_segment = false;
-    bool escaped = false;
+    Escape escape = Escape::kNone;
   };
 
   static constexpr std::size_t kEscapeWorthAWarning = std::size_t{64} << 20;
@@ -68,7 +82,8 @@ class TorchUsage {
   void Remove(const Charge& charge) noexcept;
 
   // A tensor of PyTorch's own allocator, with what frees it. `nbytes` is 0 if its segment counts.
-  void AddTensor(const Driver& driver, int gpu, void* pointer, std::size_t nbytes, Deleter deleter);
+  void AddTensor(const Driver& driver, int gpu, void* pointer, std::size_t nbytes, Deleter deleter,
+                 Escape why);
   Deleter FindTensor(void* pointer);
   Deleter RemoveTensor(void* pointer) noexcept;
 
@@ -81,8 +96,9 @@ class TorchUsage {
   void SetLimit(const Driver& driver, int gpu, std::size_t limit_bytes);
 
   void SetEscapeHandler(EscapeHandler handler) noexcept { on_escape_ = handler; }
-  // Another library has taken `nbytes` outside the caps while a block was open.
-  void NoteEscape(const Driver& driver, int gpu, std::size_t nbytes);
+  // Another library holds `nbytes` that it took outside the caps while a block was open. It counts
+  // towards the warning until the result goes, which is null once that has been given.
+  std::shared_ptr<void> NoteEscape(const Driver& driver, int gpu, std::size_t nbytes);
 
   std::atomic<int> open_blocks = 0;
 
@@ -94,7 +110,7 @@ class TorchUsage {
 
   Charge AddLocked(const Driver& driver, int gpu, Charge charge);
   static void RemoveLocked(const Charge& charge) noexcept;
-  void WarnOnce(GpuUsage& usage, int gpu, std::size_t escaped_bytes) const noexcept;
+  void AddEscape(GpuUsage& usage, int gpu, std::size_t nbytes, Escape why) const noexcept;
 
   std::mutex mutex_;  // held for a few additions, and never while anything else is called
   std::map<std::pair<const Driver*, int>, GpuUsage> gpus_;  // never erased from

@@ -30,8 +30,11 @@ class Adapter(Protocol):
     def bind(self, library: Any, block: Block, /) -> _AnyStream:
         """Put this thread's work on the block's stream, and return its former one on that GPU."""
 
-    def charge_by_default(self, library: Any, block: Block, /) -> None:
-        """Until the block ends, its device pays for all threads' memory on streams of no device."""
+    def watch(self, library: Any, block: Block, pays: bool, /) -> None:
+        """Until the block ends, follow all threads' memory on streams of no device.
+
+        If `pays`, the block's device does. Otherwise it counts towards the warning about escapes.
+        """
 
     def wait(self, library: Any, device: VirtualDevice, stream: Stream, work: Any, /) -> bool:
         """Make `stream` wait for a stream or an event. False if the core can, or nobody."""

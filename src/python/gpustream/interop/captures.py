@@ -34,6 +34,10 @@ class Arena:
         self._blocks: list[GraphBlock] = []
         self._free: dict[int, list[GraphBlock]] = {}
         self._launched_on: set[int] = set()
+        #: The calls that are ending a capture which may be this one.
+        self.suitors = 0
+        #: Whether one of them was made on this stream, which settles it.
+        self.is_claimed = False
 
     def lend(self, lender: Lender, nbytes: int) -> Piece:
         size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
@@ -77,8 +81,6 @@ class Piece:
 
 
 _lock = threading.RLock()
-# Held from a capture's end until its graph has the arenas, or another thread would take them.
-_ending = threading.RLock()
 _open: dict[tuple[int, int], Arena] = {}
 _of_unseen_graphs: list[Arena] = []  # kept for good, as nothing will say when those graphs go
 
@@ -94,8 +96,7 @@ def lend(lender: Lender, nbytes: int, stream: _AnyStream) -> Piece:
 
 
 def before_capture(gpu: int, stream: _AnyStream, stacklevel: int) -> None:
-    with _ending:
-        _of_unseen_graphs.extend(_take_ended())
+    _keep_those_of_unseen_graphs()
     if (block := block_on(gpu)) is None:
         return
     resources = block.resources
@@ -111,17 +112,35 @@ def before_capture(gpu: int, stream: _AnyStream, stacklevel: int) -> None:
         )
 
 
-def end_capture(end: Callable[[], _T]) -> tuple[_T, list[Arena]]:
-    """Run the call that ends a capture. Its graph has to keep the arenas that come back."""
-    with _ending:
-        _of_unseen_graphs.extend(_take_ended())
-        try:
-            result = end()
-        finally:
-            arenas = _take_ended()
+def end_capture(stream: _AnyStream, end: Callable[[], _T]) -> tuple[_T, list[Arena]]:
+    """Run the call that ends the capture on `stream`. Its graph has to keep the arenas returned.
+
+    Those on other streams that joined the capture are known only by their ceasing to capture. If
+    two captures end at once, both graphs keep such an arena, so that neither waits for the other.
+    """
+    handle = stream.__cuda_stream__()[1]
+    _keep_those_of_unseen_graphs()
+    with _lock:
+        candidates = dict(_open)
+        for (_, on_handle), arena in candidates.items():
+            arena.suitors += 1
+            arena.is_claimed |= on_handle == handle
+    arenas = []
+    try:
+        result = end()
+    finally:
+        with _lock:
+            for key, arena in candidates.items():
+                arena.suitors -= 1
+                if (key[1] == handle or not arena.is_claimed) and not arena.is_capturing():
+                    arenas.append(arena)
+                    if _open.get(key) is arena:
+                        del _open[key]
     return result, arenas
 
 
-def _take_ended() -> list[Arena]:
+def _keep_those_of_unseen_graphs() -> None:
     with _lock:
-        return [_open.pop(key) for key, arena in list(_open.items()) if not arena.is_capturing()]
+        for key, arena in list(_open.items()):
+            if arena.suitors == 0 and not arena.is_capturing():
+                _of_unseen_graphs.append(_open.pop(key))

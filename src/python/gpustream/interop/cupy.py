@@ -20,57 +20,73 @@ if TYPE_CHECKING:
 
     _Owner = Buffer | captures.Piece
 
-__all__ = ["MODULE", "bind", "charge_by_default", "find_stream", "has_cuda", "record_use", "wait"]
+__all__ = ["MODULE", "bind", "find_stream", "has_cuda", "record_use", "wait", "watch"]
 
 MODULE = "cupy"
 _SPARSE_PARTS = ("data", "indices", "indptr", "row", "col", "offsets")
 
 
-class _Defaults:
-    """CuPy's allocator for the whole process, while any GPU has a default device."""
+class _Watch:
+    """CuPy's allocator for the whole process, while any block is open."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._devices: list[VirtualDevice] = []
+        # Other threads read these two without the lock, so they are replaced and never changed.
+        self._blocks: list[Block] = []
+        self._defaults: list[Block] = []
         self._outer: Any = None
         self._hook: Any = None
+        self._counts: list[object] = []  # of arrays whose end cannot be seen
 
-    def add(self, cupy: Any, device: VirtualDevice) -> None:
-        def put_hook() -> None:
-            self._outer = cupy.cuda.get_allocator()
-            self._hook = functools.partial(self._allocate, cupy, self._outer)
-            cupy.cuda.set_allocator(self._hook)
-
+    def add(self, cupy: Any, block: Block, pays: bool) -> None:
         with self._lock:
-            if not self._devices:
-                _outside_blocks(cupy, put_hook)
-            self._devices = [*self._devices, device]  # other threads read it without the lock
+            if not self._blocks:
+                _outside_blocks(cupy, self._put_hook)
+            self._blocks = [*self._blocks, block]
+            if pays:
+                self._defaults = [*self._defaults, block]
 
-    def remove(self, cupy: Any, device: VirtualDevice) -> None:
-        def remove_hook() -> None:
-            if cupy.cuda.get_allocator() is self._hook:  # else the program has set its own since
-                cupy.cuda.set_allocator(self._outer)
-
+    def remove(self, cupy: Any, block: Block) -> None:
         with self._lock:
-            index = self._devices.index(device)
-            self._devices = self._devices[:index] + self._devices[index + 1 :]
-            if not self._devices:
-                _outside_blocks(cupy, remove_hook)
+            self._blocks = [each for each in self._blocks if each is not block]
+            self._defaults = [each for each in self._defaults if each is not block]
+            if not self._blocks:
+                self._counts = []
+                _outside_blocks(cupy, self._remove_hook)
 
     def payer_of(self, gpu: int, stream: _AnyStream) -> VirtualDevice | None:
-        for device in self._devices:
-            if device.gpu == gpu and resources_of(device).lender.made(stream) is None:
-                return device
+        for block in self._defaults:
+            if block.device.gpu == gpu and block.resources.lender.made(stream) is None:
+                return block.device
         return None
+
+    def _put_hook(self, cupy: Any) -> None:
+        if (found := cupy.cuda.get_allocator()) is self._hook:  # the program has put it back
+            return
+        if found is not self._outer:
+            self._outer, self._hook = found, functools.partial(self._allocate, cupy, found)
+        cupy.cuda.set_allocator(self._hook)
+
+    def _remove_hook(self, cupy: Any) -> None:
+        if cupy.cuda.get_allocator() is self._hook:  # else the program has set its own since
+            cupy.cuda.set_allocator(self._outer)
 
     def _allocate(self, cupy: Any, outer: Callable[[int], Any], nbytes: int) -> Any:
         gpu = cupy.cuda.runtime.getDevice()
-        stream = with_protocol(cupy.cuda.get_current_stream(gpu))
-        payer = self.payer_of(gpu, stream)
-        return outer(nbytes) if payer is None else _allocate_by_default(cupy, payer, nbytes, stream)
+        if self._defaults:
+            stream = with_protocol(cupy.cuda.get_current_stream(gpu))
+            if (payer := self.payer_of(gpu, stream)) is not None:
+                return _allocate_by_default(cupy, payer, nbytes, stream)
+        pointer, blocks = outer(nbytes), self._blocks
+        if blocks and nbytes and (count := blocks[0].resources.lender.note_escape(gpu, nbytes)):
+            try:
+                pointer.mem.gpustream_count = count
+            except AttributeError:  # only a pool's memory takes one
+                self._counts.append(count)
+        return pointer
 
 
-_defaults = _Defaults()
+_watch = _Watch()
 
 
 def has_cuda(cupy: Any) -> bool:
@@ -98,21 +114,20 @@ def bind(cupy: Any, block: Block) -> _AnyStream:
         if current is wrapped:
             return allocate(cupy, device, nbytes, stream)
         other = with_protocol(current)
-        if (payer := _defaults.payer_of(gpu, other)) is not None:
+        if (payer := _watch.payer_of(gpu, other)) is not None:
             return _allocate_by_default(cupy, payer, nbytes, other)
         return allocate(cupy, device, nbytes, other)
 
     block.enter(cuda.using_allocator(hook))
-    pool = cupy.get_default_memory_pool()
-    block.on_exit(_note_escape, cupy, block, pool, pool.used_bytes(), pool.total_bytes())
     outer: _AnyStream = outer_stream
     return outer
 
 
-def charge_by_default(cupy: Any, block: Block) -> None:
-    _prepare(cupy)
-    _defaults.add(cupy, block.device)
-    block.on_exit(_defaults.remove, cupy, block.device)
+def watch(cupy: Any, block: Block, pays: bool) -> None:
+    if pays:
+        _prepare(cupy)
+    _watch.add(cupy, block, pays)
+    block.on_exit(_watch.remove, cupy, block)
 
 
 def wait(cupy: Any, device: VirtualDevice, stream: Stream, work: Any) -> bool:
@@ -213,20 +228,12 @@ def _allocate_by_default(cupy: Any, device: VirtualDevice, nbytes: int, stream: 
     return pointer
 
 
-def _note_escape(cupy: Any, block: Block, pool: Any, used_bytes: int, total_bytes: int) -> None:
-    """Other threads allocate from CuPy's own pool, which tells nobody, so it is read at the end."""
-    if cupy.cuda.runtime.getDevice() == block.device.gpu:
-        grown_bytes = max(pool.used_bytes() - used_bytes, pool.total_bytes() - total_bytes)
-        if grown_bytes > 0:
-            block.resources.lender.note_escape(grown_bytes)
-
-
-def _outside_blocks(cupy: Any, change: Callable[[], None]) -> None:
+def _outside_blocks(cupy: Any, change: Callable[[Any], None]) -> None:
     """Inside `using_allocator` CuPy hides the process's allocator, so a new thread has to do it."""
     try:
         cupy.cuda.set_allocator(cupy.cuda.get_allocator())
     except ValueError:
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(change).result()
+            thread.submit(change, cupy).result()
     else:
-        change()
+        change(cupy)

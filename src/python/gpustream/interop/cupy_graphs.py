@@ -29,7 +29,9 @@ def _watch_streams(cupy: Any, kind: Any, owning_graph: Any) -> None:
 
     @functools.wraps(end)
     def end_capture(stream: Any, *args: Any, **kwargs: Any) -> Any:
-        graph, arenas = captures.end_capture(lambda: end(stream, *args, **kwargs))
+        graph, arenas = captures.end_capture(
+            with_protocol(stream), lambda: end(stream, *args, **kwargs)
+        )
         return owning_graph(graph, arenas) if arenas else graph
 
     kind.begin_capture, kind.end_capture = begin_capture, end_capture

@@ -22,6 +22,11 @@ def imported() -> list[tuple[Adapter, ModuleType]]:
     return [(each, library) for each in _ALL if (library := sys.modules.get(each.MODULE))]
 
 
+def is_half_imported(library: ModuleType) -> bool:
+    """Another thread may be importing it."""
+    return getattr(library.__spec__, "_initializing", False)
+
+
 def find_stream(handle: int, gpu: int) -> object:
     """The object that keeps a library's stream with this handle alive, or else None."""
     owners = (adapter.find_stream(library, handle, gpu) for adapter, library in imported())

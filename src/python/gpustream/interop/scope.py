@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from gpustream.errors import ConfigError, ConflictError
 from gpustream.interop.adapter import Adapter, refuse_simulated
 from gpustream.interop.blocks import Block, claim_default, this_thread
-from gpustream.interop.libraries import ADAPTERS, imported
+from gpustream.interop.libraries import ADAPTERS, imported, is_half_imported
 from gpustream.interop.streams import LEGACY_STREAM, StreamHandle, with_protocol
 from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of
@@ -56,14 +56,16 @@ class Scope:
 
     def __enter__(self) -> Stream:
         block = Block(self, self._device, self._stream)
-        libraries = self._named or _imported_libraries(block)
+        watched = _imported_libraries(block)
         try:
             if self._default:
-                _become_default(block, libraries)
+                _become_default(block)
+            for adapter, library in watched:
+                adapter.watch(library, block, self._default)
             if self._after is not None:
                 _wait(block, self._after)
             outer_streams = []
-            for adapter, library in libraries:
+            for adapter, library in self._named or watched:
                 outer_streams.append(adapter.bind(library, block))
             if self._join:
                 outer_streams += [enclosing.stream for enclosing in this_thread.blocks[-1:]]
@@ -113,10 +115,11 @@ class Scope:
 
 
 def _imported_libraries(block: Block) -> list[_Library]:
-    found = imported()
-    if len(found) < len(ADAPTERS) and not block.resources.card.description.simulated:
+    found = [each for each in imported() if not is_half_imported(each[1])]
+    simulated = block.resources.card.description.simulated
+    if len(found) < len(ADAPTERS) and not simulated:
         block.on_exit(_warn_of_late_imports, block.device, found)
-    if found and block.resources.card.description.simulated:
+    if found and simulated:
         names = " and ".join(adapter.MODULE for adapter, _ in found)
         warnings.warn(
             f"{block.device.name} is simulated, so use() leaves {names} alone",
@@ -139,12 +142,10 @@ def _warn_of_late_imports(device: VirtualDevice, at_entry: Sequence[_Library]) -
         )
 
 
-def _become_default(block: Block, libraries: Sequence[_Library]) -> None:
+def _become_default(block: Block) -> None:
     claim_default(block)
     for stream in {block.stream, block.resources.stream}:
         block.on_exit(stream.wait, StreamHandle(LEGACY_STREAM))
-    for adapter, library in libraries:
-        adapter.charge_by_default(library, block)
 
 
 def _wait(block: Block, work: object) -> None:

@@ -113,7 +113,7 @@ class _CappedTorch:
             return free_bytes, total_bytes
         gpu = self.gpus[ordinal if ordinal >= 0 else self._torch.cuda.current_device()]
         free_bytes, cap_bytes = self._budget.memory_info(gpu, free_bytes)
-        return free_bytes, total_bytes if private.is_transformers_warming_up() else cap_bytes
+        return free_bytes, private.total_to_report(cap_bytes, total_bytes)
 
     def _ask_for_admission(self, budget: Budget) -> None:
         """With several GPUs it is not yet known which will be used, but one must have room."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gpustream._core import Stream, _AnyStream
     from gpustream.interop.blocks import Block
 
-__all__ = ["MODULE", "bind", "charge_by_default", "find_stream", "has_cuda", "record_use", "wait"]
+__all__ = ["MODULE", "bind", "find_stream", "has_cuda", "record_use", "wait", "watch"]
 
 MODULE = "torch"
 _INSTALL = "Call gpustream.interop.torch.install() before PyTorch starts CUDA"
@@ -49,11 +49,18 @@ def bind(torch: Any, block: Block) -> _AnyStream:
     return outer_stream
 
 
-def charge_by_default(torch: Any, block: Block) -> None:
-    if not is_installed() and not _prepare_for_pools(torch):
-        raise ConfigError(f"default=True cannot reach this PyTorch's other threads. {_INSTALL}.")
-    block.resources.lender.begin_torch_default()
-    block.on_exit(block.resources.lender.end_torch_default)
+def watch(torch: Any, block: Block, pays: bool) -> None:
+    lender = block.resources.lender
+    is_reached = is_installed() or allocator.hook(torch)
+    if pays:
+        if not is_reached:
+            raise ConfigError(
+                f"default=True cannot reach this PyTorch's other threads. {_INSTALL}."
+            )
+        lender.begin_torch_default()
+        block.on_exit(lender.end_torch_default)
+    lender.begin_watch()
+    block.on_exit(lender.end_watch)
 
 
 def wait(torch: Any, device: VirtualDevice, stream: Stream, work: Any) -> bool:
@@ -122,8 +129,8 @@ def _dense_parts(torch: Any, tensor: Any) -> Iterator[Any]:
         yield tensor.detach().values() if tensor.is_nested else tensor
 
 
-def _prepare_for_pools(torch: Any) -> bool:
-    """Refuse or warn before CUDA starts, so that the caller can still install. True if hooked."""
+def _prepare_for_pools(torch: Any) -> None:
+    """Refuse or warn before CUDA starts, so that the caller can still install."""
     global _warned
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
         raise ConfigError(
@@ -143,7 +150,6 @@ def _prepare_for_pools(torch: Any) -> bool:
     if not _warned:
         _warned = True
         warnings.warn(_describe_pools(torch), RuntimeWarning, stacklevel=4)
-    return allocator.hook(torch)
 
 
 def _describe_pools(torch: Any) -> str:

@@ -13,7 +13,8 @@ from typing import Any
 
 from gpustream.errors import ConfigError, ConflictError
 from gpustream.interop.adapter import release_of, warn_too_old
-from gpustream.interop.torch import graphs, private, statistics
+from gpustream.interop.blocks import block_on
+from gpustream.interop.torch import errors, graphs, private, statistics
 from gpustream.interop.torch.pools import keep_for_good
 from gpustream.runtime.core import core
 
@@ -46,6 +47,7 @@ def install() -> None:
         if not hook(torch, installed=True):
             _replace_allocator(torch)
         missing += [piece for piece, it in _wrappers(torch) if not private.wrap(torch, piece, it)]
+        errors.add_fields(torch)
         _installed = True
     if missing and release_of(torch) >= private.OLDEST:
         which = torch.__version__ + ("" if backend == "native" else f" and backend:{backend}")
@@ -85,6 +87,8 @@ def warn_if_too_old(torch: Any) -> None:
 def hook(torch: Any, installed: bool = False) -> bool:
     """Hook PyTorch's own allocator, if this release allows it. Returns whether it is hooked."""
     global _hooked
+    if _hooked and not installed:
+        return True
     with _installing:
         if "allocator" in private.missing_native_pieces(torch):
             return False
@@ -92,6 +96,9 @@ def hook(torch: Any, installed: bool = False) -> bool:
             core.hook_torch(installed)
         if not _hooked:
             graphs.watch(torch)
+            errors.add_fields(torch)
+            if not installed:
+                private.wrap(torch, "share", _share)
         _hooked = True
     return True
 
@@ -124,6 +131,7 @@ def _wrappers(torch: Any) -> list[tuple[str, Callable[..., Any]]]:
         "snapshot": statistics.snapshot,
         "history": _record_history,
         "change_allocator": _change_allocator,
+        "enter_pool": _enter_pool,
     }
     return list((always | if_hooked if _hooked else always).items())
 
@@ -152,6 +160,16 @@ def _share(original: Callable[..., Any], storage: Any, *args: Any) -> Any:
     return original(storage, *args)
 
 
+def _enter_pool(original: Callable[..., None], gpu: int, pool: tuple[int, int]) -> None:
+    if (block := block_on(gpu)) is not None and core.torch_is_foreign_pool((gpu, pool)):
+        raise ConfigError(
+            "this MemPool has an allocator of its own, whose memory cannot be charged to "
+            f"{block.device.label or block.device.name}. Make the pool without an allocator, or "
+            "allocate from it outside use(), where it is under no cap."
+        )
+    original(gpu, pool)
+
+
 def _record_history(original: Callable[..., None], enabled: object, *args: Any) -> None:
     original(enabled, *args)
     if enabled:
@@ -166,7 +184,7 @@ def _record_history(original: Callable[..., None], enabled: object, *args: Any) 
 def _change_allocator(_original: Callable[..., None], _allocator: object) -> None:
     raise ConflictError(
         "another allocator would take PyTorch out of gpustream's caps. Leave out install(), or "
-        "give that allocator a torch.cuda.MemPool."
+        "give that allocator a torch.cuda.MemPool, outside use()."
     )
 
 

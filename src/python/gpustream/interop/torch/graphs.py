@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import weakref
 from typing import Any
 
 from gpustream.interop import captures
+from gpustream.interop.blocks import block_on
 from gpustream.interop.streams import StreamHandle
 from gpustream.runtime.core import core
 
 __all__: list[str] = []
+
+_warned: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def watch(torch: Any) -> None:
@@ -29,6 +34,7 @@ def _watch_graphs(torch: Any, kind: Any) -> None:
     @functools.wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
         captures.before_capture(torch.cuda.current_device(), current_stream(), stacklevel=3)
+        _warn_if_priority_is_lost(torch)
         begin(graph, *args, **kwargs)
         graph._gpustream_capture = _Capture(current_stream())
 
@@ -38,7 +44,7 @@ def _watch_graphs(torch: Any, kind: Any) -> None:
         if capture is None:  # it began before the first use()
             return end(graph)  # type: ignore[no-any-return]
         try:
-            _, capture.arenas = captures.end_capture(lambda: end(graph))
+            _, capture.arenas = captures.end_capture(capture.stream, lambda: end(graph))
         except Exception:
             capture.abandon_if_over(torch)
             raise
@@ -60,16 +66,33 @@ def _watch_graphs(torch: Any, kind: Any) -> None:
     kind.replay, kind.reset = replay, reset
 
 
+def _warn_if_priority_is_lost(torch: Any) -> None:
+    """Once for a device. PyTorch asks for CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY."""
+    block = block_on(torch.cuda.current_device())
+    if block is None or block.resources.lender in _warned:
+        return
+    if (priority := torch.cuda.current_stream().priority) > block.stream.priority:
+        _warned.add(block.resources.lender)
+        logging.getLogger("gpustream").warning(
+            "A graph of %s is captured on a stream of priority %d, and keeps that in place of %d "
+            "wherever it is replayed. Capture on the block's stream: "
+            "torch.cuda.graph(graph, stream=torch.cuda.current_stream()).",
+            block.device.label or block.device.name,
+            priority,
+            block.stream.priority,
+        )
+
+
 class _Capture:
     def __init__(self, stream: StreamHandle) -> None:
         self._gpu, self.pool = core.torch_pool_begun_last() or (0, (0, 0))
-        self._handle = stream.__cuda_stream__()[1]
+        self.stream = stream
         #: What CuPy allocated during it.
         self.arenas: list[captures.Arena] = []
 
     def abandon_if_over(self, torch: Any) -> None:
         """A pool that stayed open would keep PyTorch from ever releasing another."""
         with contextlib.suppress(RuntimeError):
-            is_current = torch.cuda.current_stream().cuda_stream == self._handle
+            is_current = torch.cuda.current_stream().cuda_stream == self.stream.__cuda_stream__()[1]
             if is_current and not torch.cuda.is_current_stream_capturing():
                 core.torch_abandon_pool((self._gpu, self.pool))

@@ -20,6 +20,7 @@ from gpustream.runtime.core import core
 __all__: list[str] = []
 
 OLDEST = (2, 11)
+_WARM_UP_MARGIN_BYTES = 1.2 * 2**30
 
 # PyTorch's public functions look these up at each call, so names imported earlier follow too.
 _FUNCTIONS = {
@@ -36,6 +37,7 @@ _FUNCTIONS = {
     "fraction": ("_C._cuda_setMemoryFraction",),
     "share": ("UntypedStorage._share_cuda_",),
     "change_allocator": ("_C._cuda_changeCurrentAllocator",),
+    "enter_pool": ("cuda.memory._cuda_beginAllocateCurrentThreadToPool",),
     # Only `gpustream run` needs these.
     "start": ("_C._cuda_init",),
     "set_device": ("_C._cuda_setDevice",),
@@ -63,6 +65,7 @@ LOST = {
     "fraction": "set_per_process_memory_fraction() does not count capped tensors",
     "share": "sending a capped tensor to another process fails with PyTorch's own error",
     "change_allocator": "a later change_current_allocator() would remove the caps",
+    "enter_pool": "a MemPool with an allocator of its own is not refused inside a block",
 }
 
 #: Tests set it to a part of a symbol's name, to stand for a release that lacks the symbol.
@@ -109,14 +112,18 @@ def unwrapped_stats(torch: Any, gpu: int) -> dict[str, Any]:
     return stats
 
 
-def is_transformers_warming_up() -> bool:
-    """Whether transformers is the one that asks for the memory's size, a few calls up.
+def total_to_report(cap_bytes: int, card_bytes: int) -> int:
+    """What `mem_get_info` calls the total: the cap, unless that would break the caller.
 
-    It then allocates as much as the weights, but at most that size less 1.2 GiB, and fails on the
-    negative number that a smaller cap would give.
+    transformers' warm-up allocates as much as the weights, but at most the total less 1.2 GiB, and
+    fails on a negative size. It would on a card that small too. No total suits both it and the
+    code that sizes itself, so it is known by its name.
     """
+    if cap_bytes >= _WARM_UP_MARGIN_BYTES:
+        return cap_bytes
     callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
-    return any(frame.f_code.co_name == "caching_allocator_warmup" for frame, _ in callers)
+    is_warm_up = any(frame.f_code.co_name == "caching_allocator_warmup" for frame, _ in callers)
+    return card_bytes if is_warm_up else cap_bytes
 
 
 def sparse_coo_parts(tensor: Any) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gpustream.interop.torch.private import is_transformers_warming_up
+from gpustream.interop.torch.private import total_to_report
 from gpustream.runtime.core import core
 
 __all__: list[str] = []
@@ -49,7 +49,7 @@ def memory_info(original: _Function, gpu: int) -> tuple[int, int]:
     # A growing device cannot have more than the card has left.
     left_bytes = usage["limit_bytes"] - usage["bytes"]["current"]
     left_bytes = min(left_bytes, free_bytes + usage["idle_bytes"])
-    return left_bytes, total_bytes if is_transformers_warming_up() else usage["limit_bytes"]
+    return left_bytes, total_to_report(usage["limit_bytes"], total_bytes)
 
 
 def snapshot(original: _Function, pool: Any = None) -> dict[str, Any]:

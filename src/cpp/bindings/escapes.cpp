@@ -1,0 +1,75 @@
+// The warning about memory that libraries allocate outside every cap.
+#include <chrono>
+#include <mutex>
+#include <thread>
+
+#include "bindings/gil.hpp"
+#include "bindings/module.hpp"
+#include "interop/torch_usage.hpp"
+#include "memory/size_text.hpp"
+
+namespace gpustream::bindings {
+namespace {
+
+constexpr std::chrono::milliseconds kMainThreadsTurn{100};
+
+// Keeps the interpreter from ending under a thread that Python does not know of.
+struct ExitGate {
+  static ExitGate& Get() {
+    static ExitGate& gate = *new ExitGate;
+    return gate;
+  }
+
+  std::mutex mutex;  // never waited for with the GIL
+  bool is_shut = false;
+};
+
+const char* Explain(Escape why) {
+  if (why == Escape::kNoInstall) {
+    return "on a virtual device's stream, by a thread that was not inside use(), as in a "
+           "backward() after the block. To charge that memory, call "
+           "gpustream.interop.torch.install() before PyTorch starts CUDA, or keep a "
+           "use(default=True) block of that device open.";
+  }
+  if (why == Escape::kForeignPool) {
+    return "while a use() block was open, in a MemPool that has an allocator of its own or is "
+           "older than the first use(). To charge that memory, make the pool later, and without "
+           "an allocator.";
+  }
+  return "while a use() block was open, on threads or streams that are no virtual device's. "
+         "Libraries start their own, as from_pretrained() does. To charge that memory, enter the "
+         "block with use(default=True).";
+}
+
+// A server's main thread may sleep for good, and then runs nothing that is deferred.
+void RunDeferredLater() {
+  std::this_thread::sleep_for(kMainThreadsTurn);
+  ExitGate& gate = ExitGate::Get();
+  const std::lock_guard lock(gate.mutex);
+  if (gate.is_shut) return;
+  const py::gil_scoped_acquire gil;
+  RunDeferred();
+}
+
+void LogEscape(int gpu, std::size_t nbytes, Escape why) noexcept {
+  Defer([gpu, nbytes, why] {
+    const py::object logger = py::module_::import("logging").attr("getLogger")("gpustream");
+    logger.attr("warning")("%s was allocated on GPU %d outside every cap %s",
+                           RoundedSizeText(nbytes), gpu, Explain(why));
+  });
+  CleanUp([] { std::thread(RunDeferredLater).detach(); });
+}
+
+}  // namespace
+
+void BindEscapes() {
+  TorchUsage::Get().SetEscapeHandler(LogEscape);
+  py::module_::import("atexit").attr("register")(py::cpp_function([] {
+    if (InForkedChild()) return;
+    const BrieflyWithoutGil released;
+    const std::lock_guard lock(ExitGate::Get().mutex);
+    ExitGate::Get().is_shut = true;
+  }));
+}
+
+}  // namespace gpustream::bindings
