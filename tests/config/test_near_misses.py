@@ -22,6 +22,8 @@ def limit(value):
 
 # fmt: off
 REFUSED = [
+    ("FROM a\nENTRYPOINT ['tensorflow_model_server']", "line 2: this is not a JSON list"),
+    (f'{{"containerDefinitions": [{{"command": ["{FLAG}=2"]}}]}}', "of a kind that is not read"),
     (f"{BASH}F=2\nf() {{ [ $X ] && return; F=0.5; }}\nf\n{SERVER}=$F", r"depends on \$F"),
     (f"{BASH}F=2\nf() {{ F=0.5; }}\n[ $X ] && f\n{SERVER}=$F", r"line 5: .* depends on \$F"),
     (f"{BASH}f() {{\n{SERVER}=$1\n}}", r"line 3: .* depends on \$1"),
@@ -47,6 +49,12 @@ REFUSED = [
     (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}", "which may change it"),
 ]
 FRACTIONS = [
+    (f"{BASH}F=2\n(F=0.5; {SERVER}=$F) &\n{SERVER}=$F", [0.5, 2]),
+    (f"docker run --rm ^\n -p 1:1 ^\n tensorflow/serving ^\n {FLAG}=2", [2]),
+    (f"docker run --rm `\n -p 1:1 `\n tensorflow/serving `\n {FLAG}=2", [2]),
+    (f"docker exec -it box {SERVER}=0.5\ndocker compose run -T model {FLAG}=2", [0.5, 2]),
+    (f"docker run -d $RELEASE {SERVER}=2", [2]),
+    (f"docker run -v <models>:/models image {SERVER}=2", [2]),
     (f"{BASH}F=0.5\nstart() {{ {SERVER}=$F; }}\nF=2\nstart", [2]),
     (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nstart\nF=2 start\nstart", [0.5, 2, 0.5]),
     (f"{BASH}start() {{ tensorflow_model_server $A; }}\nA={FLAG}=2\nstart", [2]),

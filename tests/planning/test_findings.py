@@ -179,6 +179,7 @@ CASES = [
 ]
 FROM_COMMANDS = {
     "empty-config",
+    "gpu-shared",
     "gpus-unchecked",
     "host-unavailable",
     "unreadable",

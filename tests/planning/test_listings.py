@@ -161,3 +161,13 @@ def test_a_damaged_listing_is_read_or_refused(name, place, length, patch):
     except ConfigError:
         return
     assert gpus is None or 0 < len(gpus) <= len(SAMPLES[name])
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["/device:GPU:0) -> (", "/task:0/device:GPU:0 with 14780 MB memory) -> physical GPU ("],
+)
+def test_the_logs_of_early_releases(device, tmp_path):
+    card = "device: 0, name: Tesla V100-SXM2-16GB, pci bus id: 0:6:0.0, compute capability: 7.0)"
+    (path := tmp_path / "log").write_text(f"Creating TensorFlow device ({device}{card}")
+    assert [gpu.free_bytes >> 20 for gpu in describe_host(path)] == [15_830]

@@ -19,6 +19,7 @@ FIELD_CODES = ("unknown-field", "removed-field")
 NOTICE_CODES: Mapping[str, Severity] = {
     **dict.fromkeys(("text-encoding", "pasted-characters", *FIELD_CODES), "warning"),
     "code-fails": "error",
+    "cpu-image": "note",
     "flag-ignored": "warning",
     "flag-overwrites-file": "warning",
     "value-unknown": "note",

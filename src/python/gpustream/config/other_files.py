@@ -17,6 +17,9 @@ _KINDS = {
     "a Markdown page": r"\A(?=[^`]*\w)[^`]*^ *```",
     "XML or HTML": r"\A\s*<[?!a-zA-Z]",
     "TOML or INI": r"""^\[+[a-zA-Z][\w." -]*\]+\n+[\w-]+ *=""",
+    "a server's deployment, of a kind that is not read": (
+        r"tensorflow_model_server|tensorflow/serving|tritonserver|--per_process_gpu_memory"
+    ),
 }
 _GUESS = re.compile(
     r"line \d+: (unknown field|expected (?!the offset)|not valid JSON|\S+ (belongs|takes|must))"

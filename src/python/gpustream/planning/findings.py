@@ -28,9 +28,9 @@ _CODES_BY_SEVERITY: Mapping[Severity, str] = {
     """,
     "note": """
         checks-skipped  cpu-only  empty-config  fewer-gpus-than-asked  fraction-serving-flag
-        gpus-assumed  gpus-unchecked  headroom-low  limit-truncated  mps-limit  not-acted-on
-        setting-inherited  setting-unused  shares-scaled  sms-near-limit  sms-rounded
-        threads-serving-flag  unified-memory  variable-unknown
+        gpu-shared  gpus-assumed  gpus-unchecked  headroom-low  limit-truncated  mps-limit
+        not-acted-on  setting-inherited  setting-unused  shares-scaled  sms-near-limit
+        sms-rounded  threads-serving-flag  unified-memory  variable-unknown
     """,
 }
 CODES: Mapping[str, Severity] = {

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from gpustream._util import files
+from gpustream._util.sizes import format_size
 from gpustream._util.wording import counted
 from gpustream.config import ReadConfig, error_line, read_configs
 from gpustream.config.notices import Fails
@@ -20,6 +21,7 @@ from gpustream.planning.visibility import shown_gpus
 
 #: Each host by its name, or why it could not be described. A lone host's name is empty.
 Hosts: TypeAlias = Mapping[str, Host | Error]
+_Checked: TypeAlias = tuple[Plan, Error | None]
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,16 @@ def check_file(
     source = files.source_name(path)
     titles = [read.title if isinstance(read, ReadConfig) else source for read in reads]
     uses = Counter(titles)
-    for read, title in zip(reads, titles, strict=True):
+    by_host = {
+        name: _with_sharing([_check(read, host, sms) for read in reads], reads, host)
+        for name, host in hosts.items()
+    }
+    for index, (read, title) in enumerate(zip(reads, titles, strict=True)):
         known = read if isinstance(read, ReadConfig) else None
         line = read.line if isinstance(read, ReadConfig) else error_line(read)
         is_vague = len(reads) > 1 and (title == source or uses[title] > 1)
         title += f" at line {line}" * bool(is_vague and line)
-        checked = ((name, *_check(read, host, sms)) for name, host in hosts.items())
+        checked = ((name, *column[index]) for name, column in by_host.items())
         yield [Result(source, title, name, plan, known, error) for name, plan, error in checked]
 
 
@@ -62,7 +68,7 @@ def unreadable(error: InputError) -> Finding:
 
 def _check(
     read: ReadConfig | InputError, host: Host | Error, sms: Mapping[str, int] | None
-) -> tuple[Plan, Error | None]:
+) -> _Checked:
     def failed(error: Error, finding: Finding) -> tuple[Plan, Error]:
         return Plan(None, (), (finding,), host.gpus if isinstance(host, Host) else None, ()), error
 
@@ -81,6 +87,44 @@ def _check(
         return failed(error, unreadable(error))
     findings = (*plan.findings, *_unchecked(plan, host_of(read, host, Findings())))
     return dataclasses.replace(plan, findings=findings), None
+
+
+def _with_sharing(
+    checked: list[_Checked], reads: Sequence[ReadConfig | InputError], host: Host | Error
+) -> list[_Checked]:
+    """Each server is planned on idle cards, so say where a file's servers cannot all run."""
+    if not isinstance(host, Host) or not host.gpus:
+        return checked
+    taken: dict[int, Counter[int]] = {}  # bytes, by card and then by server
+    lines = [read.line if isinstance(read, ReadConfig) else None for read in reads]
+    for index, (read, (plan, _)) in enumerate(zip(reads, checked, strict=True)):
+        if isinstance(read, ReadConfig) and _may_share(read):
+            shown = shown_gpus(host_of(read, host, Findings()), Findings())
+            for device in (d for d in plan.devices if not d.grow and 0 <= d.gpu < len(shown)):
+                sizes = taken.setdefault(shown[device.gpu], Counter())
+                sizes[index] += device.memory_limit_bytes or 0
+    told: set[int] = set()
+    for card, sizes in taken.items():
+        if len(sizes) < 2 or sizes.total() <= (free := host.gpus[card].free_bytes):
+            continue
+        message = (
+            f"This was checked alone. The {len(sizes)} servers of this file that use GPU {card} "
+            f"take {format_size(sizes.total())} together, and it has {format_size(free)} free."
+        )
+        fix = "If they run at once, lower their fractions or give each a card of its own."
+        for index in sizes.keys() - told:
+            plan, error = checked[index]
+            note = Finding("gpu-shared", "note", "", message, fix, lines[index])
+            checked[index] = dataclasses.replace(plan, findings=(*plan.findings, note)), error
+        told |= sizes.keys()
+    return checked
+
+
+def _may_share(read: ReadConfig) -> bool:
+    """Kubernetes gives each container GPUs of its own."""
+    request = read.gpu_request
+    has_none_or_its_own = request and (not request.count or request.field.startswith("nvidia.com"))
+    return read.form in ("serving-flags", "triton-flags") and not has_none_or_its_own
 
 
 def _unchecked(plan: Plan, host: Host) -> Iterator[Finding]:

@@ -168,6 +168,9 @@ def reading_findings(read: ReadConfig) -> list[Finding]:
     if _is_file(read) and not read.config.ListFields() and not (read.env or read.on_host):
         message = "The file sets nothing, so TensorFlow's defaults apply."
         fix = "If that is not meant, check the step that wrote the file."
+        if read.form == "serving-flags":
+            message = "The server is given no session setting, so TensorFlow's defaults apply."
+            fix = "To share the card, give it --per_process_gpu_memory_fraction."
         found.append(Finding("empty-config", "note", "", message, fix))
     return found
 

@@ -10,33 +10,27 @@ from typing import Literal, TypeAlias
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part, TextReader, configs_in
-from gpustream.config.embedded.servers import gpu_requests, serving, triton
+from gpustream.config.embedded.servers import serving, triton
+from gpustream.config.embedded.servers.docker_run import read_container
 from gpustream.config.embedded.servers.launch import (
+    SERVERS,
     SETTING_FLAG,
+    TRITON,
     Launch,
     Word,
     shown,
-    unknown,
 )
 from gpustream.config.embedded.servers.shell import Script
-from gpustream.config.embedded.variables import value_unknown
 from gpustream.config.notices import Found, NoConfig, ReadConfig
 
 SERVING_IMAGE = re.compile(r"(?i)tensorflow[/-]serving|\btf[_-]?serving")
-_SERVING = ("tensorflow_model_server", "tf_serving_entrypoint.sh")
-_TRITON = ("tritonserver", "trtserver")
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
-_ENGINES = ("docker", "podman", "nvidia-docker", "nerdctl")
+_ENGINES = ("docker", "podman", "nvidia-docker", "nerdctl", "docker-compose")
 # These may name a server, or quote its flags, without starting it.
 _BYSTANDERS = re.compile(
     r"echo|printf|p?kill(all)?|p?grep|which|type|command|apt(-get)?|cp|mv|ln|chmod|\[\[?|test|sed"
 )
-# Every other option of `docker run` takes a value.
-_SWITCH = re.compile(
-    r"-[ditPq]+|--(detach|interactive|tty|rm|init|privileged|read-only|publish-all|quiet"
-    r"|no-healthcheck|oom-kill-disable|sig-proxy|disable-content-trust|replace|use-api-socket)"
-)
-_QUOTED_COMMAND = re.compile(rf"({'|'.join((*_SERVING, *_TRITON))})[\s\\]+-|docker run ")
+_QUOTED_COMMAND = re.compile(rf"({'|'.join(SERVERS)})[\s\\]+-|docker run ")
 _MAY_START_SERVER = re.compile(rf"(?i)serv|python|\.sh\b|^\$|{SETTING_FLAG.pattern}")
 _MAX_WRAPPERS = 8
 
@@ -47,6 +41,8 @@ def read_script(text: str, reader: TextReader) -> list[Found]:
     """A result for each server that a shell script starts, and each config file that it writes."""
     if "[Service]" in text:  # a systemd unit's lines are nearly a script's
         text = re.sub(r"(?m)^ExecStart=", "", re.sub(r"(?m)^Environment=", "export ", text))
+    if not text.startswith("#!"):  # cmd and PowerShell continue a line in their own ways
+        text = re.sub(r"(?m) [`^]$", r" \\", text)
     script, is_script = Script(Launch([], 1)), text.startswith("#!")
     try:
         launches = list(script.launches(Part(text, 1)))
@@ -116,7 +112,7 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
             variable, _, value = word.marked.partition("=")
             env[variable] = Word(value, word.line)
         elif name in _ENGINES:
-            if container := _container(name, rest):
+            if container := read_container(name, rest):
                 yield from _servers(container, depth + 1)
             return
         elif script := launch.files.get(posixpath.normpath(word.text)):
@@ -135,8 +131,8 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
             if words[start:] and all(each.startswith("-") for each in options):
                 yield "python", replace(rest, words=words[start:])
                 return
-        elif name in (*_SERVING, *_TRITON) and (index == 0 or option.startswith(("-", "$"))):
-            yield "triton" if name in _TRITON else "serving", rest
+        elif name in SERVERS and (index == 0 or option.startswith(("-", "$"))):
+            yield "triton" if name in TRITON else "serving", rest
             return
         elif index and _QUOTED_COMMAND.search(word.text):  # for ssh, su, tmux or eval
             yield from _in_script(Part(word.marked, word.line), rest, [], depth)
@@ -171,76 +167,3 @@ def _in_script(
     script.is_read = True
     for inner in Script(launch, arguments).launches(script):
         yield from _servers(inner, depth + 1)
-
-
-def _container(engine: str, launch: Launch) -> Launch | None:
-    """What `docker run` starts. The shell's variables stay outside, unless -e names them."""
-    texts = [word.text for word in launch.words[:4]]
-    verb = next((index for index, text in enumerate(texts) if text in ("run", "create")), None)
-    if verb is None or "compose" in texts:
-        return None
-    words = iter(launch.words[verb + 1 :])
-    inside = Launch([], launch.line, place=launch.place, notices=launch.notices)
-    inside.lacks_gpu_request, options = engine != "nvidia-docker", []
-    if engine == "nvidia-docker" and "NV_GPU" in launch.env:
-        inside.env[gpu_requests.MASK] = launch.env["NV_GPU"]
-    for word in words:
-        if SETTING_FLAG.match(word.text):
-            if inside.notices == launch.notices:
-                cause = "goes to docker, since it stands before the image"
-                raise Unreadable(f"line {word.line}: {word.text.partition('=')[0]} {cause}")
-            inside.image = "?"  # one of the variables before it was the image
-            inside.words.append(word)
-            break
-        if word.text.startswith("$") and not re.search(r"(?i)image|[/:]|tag|img", word.text):
-            inside.notices += (value_unknown(word.text, "so any options in it were not checked"),)
-            inside.lacks_gpu_request = False
-        elif not word.text.startswith("-"):
-            inside.image = word.text
-            break
-        elif not _SWITCH.fullmatch(word.text.partition("=")[0]):
-            is_long = word.text.startswith("--")
-            name, _, value = word.marked.partition("=")
-            if not is_long:
-                cluster = re.match(r"-[ditPq]*(.?)=?(.*)", word.marked, re.DOTALL)
-                assert cluster is not None
-                name, value = f"-{cluster[1]}", cluster[2]
-            given = Word(value, word.line) if value else next(words, Word("", word.line))
-            options.append((name, given))
-    for name, given in sorted(options, key=lambda option: option[0] == "--gpus"):
-        _apply_option(name, given, launch, inside)
-    inside.words += words
-    return inside
-
-
-def _apply_option(name: str, word: Word, outside: Launch, inside: Launch) -> None:
-    if name in ("-e", "--env"):
-        variable, equals, value = word.marked.partition("=")
-        if equals:
-            inside.env[variable] = Word(value, word.line)
-        else:
-            inside.env[variable] = outside.env.get(variable, Word(unknown(variable), word.line))
-    elif name == "--env-file":
-        inside.notices += (value_unknown(word.text, "so its variables were not checked"),)
-    elif name == "--entrypoint":
-        inside.words = [word] * bool(word.text)
-    elif name == "--name":
-        inside.place = f"container {word.text}"
-    elif name == "--gpus":
-        gpu_requests.ask_with_gpus_option(inside, word)
-    elif name in ("--runtime", "--device") and "nvidia" in word.text:
-        inside.lacks_gpu_request = False
-        if word.text.startswith("nvidia.com/gpu="):
-            named = (inside.env.get(gpu_requests.MASK), word)
-            ids = ",".join(each.marked.rpartition("=")[2] for each in named if each)
-            inside.env[gpu_requests.MASK] = Word(ids, word.line)
-    elif name in ("-v", "--volume", "--mount"):
-        keyed = dict(re.findall(r"(\w+)=([^,]*)", word.text))
-        source, _, target = word.text.partition(":")
-        source = keyed.get("source") or keyed.get("src") or source
-        target = keyed.get("target") or keyed.get("dst") or target.partition(":")[0]
-        source = posixpath.normpath(re.sub(r"(?i)^\$pwd\b", ".", source))
-        for path, part in outside.files.items():
-            within = path if source == "." else f".{path.removeprefix(source)}"
-            if (source == "." and path[0] != "/") or f"{path}/".startswith(f"{source}/"):
-                inside.files[posixpath.normpath(posixpath.join(target, within))] = part

@@ -12,10 +12,17 @@ from dataclasses import dataclass, field
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part, TextReader
 from gpustream.config.embedded.servers.commands import configs_in_files, read_launch
-from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, assumed, unknown
+from gpustream.config.embedded.servers.launch import (
+    SERVERS,
+    SETTING_FLAG,
+    Launch,
+    Word,
+    assumed,
+    unknown,
+)
 from gpustream.config.embedded.servers.shell import Script
 from gpustream.config.embedded.servers.shell_syntax import Variables
-from gpustream.config.notices import Found, NoConfig, Notice
+from gpustream.config.notices import Fails, Found, NoConfig, Notice
 
 _SERVING_ENTRY = "tf_serving_entrypoint.sh"  # of TF Serving's image, and often replaced
 _HEREDOC = re.compile(r"""<<-?["']?(\w+)["']?""")
@@ -113,4 +120,9 @@ def _command(part: Part) -> list[Word]:
         words = None
     if isinstance(words, list) and all(isinstance(word, str) for word in words):
         return [Word(word, part.line_of(word[:40])) for word in words]
+    if re.match(r"""\[\s*["']""", part.text) and any(name in part.text for name in SERVERS):
+        raise Fails(
+            f"line {part.line}: this is not a JSON list, so Docker hands it to a shell, which "
+            "cannot run it; use double quotes, and end each line but the last in \\"
+        )
     return [Word("sh", 0), Word("-c", 0), Word(part.text, part.line)]

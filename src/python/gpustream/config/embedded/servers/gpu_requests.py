@@ -20,6 +20,7 @@ _DESCRIBE = "Describe with --gpu what the container gets."
 
 def ask_kubernetes(launch: Launch, resources: Mapping[str, Word]) -> None:
     """A container's limits. The device plugin gives it so many GPUs, numbered from 0."""
+    launch.asks_for_gpus = False
     for name, word in resources.items():
         if word.text == "0":
             continue
@@ -30,7 +31,7 @@ def ask_kubernetes(launch: Launch, resources: Mapping[str, Word]) -> None:
             launch.note(Notice("value-unknown", message, _DESCRIBE, excerpt(name)), word.line)
         else:
             continue
-        launch.lacks_gpu_request = False
+        launch.asks_for_gpus = True
     if launch.gpu_request and (mask := launch.env.pop(MASK, None)):
         message = (
             f"Whether this or {launch.gpu_request.field} decides depends on how the cluster is set "
@@ -41,7 +42,7 @@ def ask_kubernetes(launch: Launch, resources: Mapping[str, Word]) -> None:
 
 def ask_docker(launch: Launch, field: str, count: Word | None, ids: Word | None) -> None:
     """Docker adds the variable last, so it replaces one that the container was given."""
-    launch.lacks_gpu_request = False
+    launch.asks_for_gpus = True
     launch.env.pop(MASK, None)
     if ids and count and count.text != "0":
         raise Fails(
@@ -73,4 +74,4 @@ def _ask_for(launch: Launch, field: str, count: Word, mig_profile: str = "") -> 
         launch.gpu_request = GpuRequest(field, int(count.text), mig_profile)
         launch.places += ((field, count.line),)
     else:
-        launch.lacks_gpu_request = True
+        launch.asks_for_gpus = False

@@ -20,6 +20,8 @@ from gpustream.config.field_lines import FieldLines
 from gpustream.config.notices import GpuRequest, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
 
+TRITON = ("tritonserver", "trtserver")
+SERVERS = ("tensorflow_model_server", "tf_serving_entrypoint.sh", *TRITON)
 SETTING_FLAG = re.compile(
     r"--(?:per_process_gpu_memory_fraction|tensorflow_\w{1,20}_(?:parallelism|file)"
     r"|platform_config_file|backend-config[= ]\W?tensorflow|tf-gpu-memory-fraction)"
@@ -73,7 +75,7 @@ class Launch:
     notices: tuple[Notice, ...] = ()
     places: tuple[tuple[str, int], ...] = ()  # the lines of the notices and of the request
     gpu_request: GpuRequest | None = None
-    lacks_gpu_request: bool = False  # it is a container, and names no GPU
+    asks_for_gpus: bool | None = None  # None outside a container, or where the file does not tell
 
     def note(self, notice: Notice, line: int) -> None:
         self.notices += (notice,)
@@ -83,7 +85,7 @@ class Launch:
         """`read` in this process, with its variables and its GPUs."""
         values = {name: w.text if is_known(w.marked) else None for name, w in self.env.items()}
         env, notices = known_variables(values)
-        asks_for_none = self.lacks_gpu_request and "NVIDIA_VISIBLE_DEVICES" not in self.env
+        asks_for_none = self.asks_for_gpus is False and "NVIDIA_VISIBLE_DEVICES" not in self.env
         places = [*((name, word.line) for name, word in self.env.items()), *self.places]
         return replace(
             read,

@@ -49,7 +49,7 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
             results = read_launch(launch, reader)
             found += (results and _stray_flags(node, launch)) or results
             parts += (part for part in launch.files.values() if part not in parts)
-            with_gpus += [launch] * (not launch.lacks_gpu_request)
+            with_gpus += [launch] * (launch.asks_for_gpus is not False)
         arguments = (node["tf_session_args"] for node in each.descendants())
         found += (_session_arguments(node) for node in arguments if node)
     # A mounted file, such as a program or a config.pbtxt, is for each container's own GPUs.
@@ -128,7 +128,6 @@ def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[tuple[Node, Launc
         _add_variables(launch, node, visible)
         for word in (*node["command"].items(), *node["args"].items()):
             launch.words.append(_with_references(word.word, launch.env))
-        launch.lacks_gpu_request = True
         resources = node["resources"]
         amounts = resources["requests"].pairs() | resources["limits"].pairs() | resources.pairs()
         gpu_requests.ask_kubernetes(launch, {key: each.word for key, each in amounts.items()})
@@ -214,7 +213,7 @@ def _reserve_gpus(launch: Launch, service: Node) -> None:
         return Word(text, nodes[0].line) if text else None
 
     has_other_way = service["runtime"] or service["extends"] or service["devices"]
-    launch.lacks_gpu_request = not has_other_way
+    launch.asks_for_gpus = None if has_other_way else False
     if service["gpus"].text:
         gpu_requests.ask_docker(launch, "gpus", service["gpus"].word, None)
     reserved = service["deploy"]["resources"]["reservations"]["devices"]

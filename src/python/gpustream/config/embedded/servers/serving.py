@@ -19,6 +19,7 @@ _BOTH = "--tensorflow_session_parallelism"
 _SESSION_FILE = "--tensorflow_session_config_file"
 _PLATFORM_FILE = "--platform_config_file"
 FLAGS = (_FRACTION, _INTRA, _INTER, _BOTH, _SESSION_FILE, _PLATFORM_FILE)
+_CPU_IMAGE = re.compile(r"^(docker\.io/)?tensorflow/serving(:(latest|nightly|[0-9.]+))?$")
 _FLAG_INSIDE = re.compile(rf"\s({'|'.join(FLAGS)})")
 
 
@@ -26,6 +27,9 @@ def read_flags(launch: Launch, reader: TextReader) -> ReadConfig:
     settings = Settings(launch)
     settings.check_open_arguments(launch.words)
     flags = _given(settings)
+    if _CPU_IMAGE.search(launch.image) and launch.asks_for_gpus:
+        message = f"{excerpt(launch.image)} is built for CPUs, so it uses none of the planned GPUs."
+        settings.notices.append(Notice("cpu-image", message, "Use a tag that ends in -gpu."))
     if _load(settings, flags, _PLATFORM_FILE, "serving", reader):
         for name in (name for name in flags if name != _PLATFORM_FILE):
             message = f"TF Serving ignores it beside {_PLATFORM_FILE}."

@@ -90,6 +90,7 @@ class Script(Variables):
                 self._close_blocks(0)
 
     def _launches(self, part: Part) -> Iterator[Launch]:
+        subshells: list[tuple[dict[str, Word], set[str]]] = []  # what each started with
         for words, end in self._commands(part):
             words = self._without_keywords(words)
             launch = self._run(words)
@@ -97,6 +98,12 @@ class Script(Variables):
                 yield from self._call(body, launch.words[1:], launch.env)
             elif launch:
                 yield launch
+            if end == "(":
+                subshells.append((dict(self.values), set(self._exported)))
+            elif end == ")" and subshells:
+                self.values, self._exported = subshells.pop()
+            if len(subshells) > _MAX_CALL_DEPTH:
+                raise Unreadable(f"line {part.line}: parentheses are nested too deeply")
             if end == "||" or (end == "&&" and launch and launch.words[0].text != "cd"):
                 self._chain = self._chain or {}
             elif end != "&&" and words and self._chain is not None:

@@ -16,9 +16,11 @@ from gpustream.errors import InputError
 from gpustream.planning.gpus.description import estimate_context_bytes, tensorflow_reserve_bytes
 from gpustream.planning.gpus.listings.listed import Listed, in_order
 
-_START = re.compile(r"Created\s(?:TensorFlow\s)?device\s\S{0,99}?device:GPU:([0-9]{1,4})\s")
+_START = re.compile(
+    r"Creat(?:ed|ing)\s(?:TensorFlow\s)?device\s\S{0,99}?device:GPU:([0-9]{1,4})[\s)]"
+)
 _REST = re.compile(
-    r"with (?P<mib>[0-9]{1,8}) MB memory\W{0,9}(?:u003e |gt; )?(?:physical GPU \()?"
+    r"(?:with (?P<mib>[0-9]{1,8}) MB memory)?\W{0,9}(?:u003e |gt; )?(?:physical GPU \()?"
     r"device: (?P<ordinal>[0-9]{1,3}), name: (?P<name>[^,]{1,200}), pci bus id: (?P<bus>[^,]*), "
     r"compute capability: (?P<capability>[1-9][0-9]?\.[0-9])"
 )
@@ -37,7 +39,7 @@ def read_log(text: str) -> list[Listed]:
         card = Listed(line["name"], compute_capability=line["capability"], in_cuda_order=True)
         cards.append((ordinal, card))
         # Each session logs its devices again, and the first has fixed their limits.
-        limits.setdefault(ordinal, {}).setdefault(start[1], int(line["mib"]) * MIB)
+        limits.setdefault(ordinal, {}).setdefault(start[1], int(line["mib"] or 0) * MIB)
     return [
         _with_memory(card, list(limits[ordinal].values()))
         for ordinal, card in zip(sorted(limits), in_order(cards), strict=True)
@@ -45,6 +47,8 @@ def read_log(text: str) -> list[Listed]:
 
 
 def _with_memory(gpu: Listed, limits: list[int]) -> Listed:
+    if not any(limits):  # early releases log none
+        return gpu
     capability, card = str(gpu.compute_capability), gpu.card()
     reserve = tensorflow_reserve_bytes(capability)
     free = sum(limits) + reserve
