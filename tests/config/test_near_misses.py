@@ -49,6 +49,7 @@ REFUSED = [
     (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}", "which may change it"),
 ]
 FRACTIONS = [
+    (f"{BASH}F=2\nf() {{ F=0.5; }}\nf | tee log\nf &\n{SERVER}=$F", [2]),
     (f"{BASH}F=2\n(F=0.5; {SERVER}=$F) &\n{SERVER}=$F", [0.5, 2]),
     (f"docker run --rm ^\n -p 1:1 ^\n tensorflow/serving ^\n {FLAG}=2", [2]),
     (f"docker run --rm `\n -p 1:1 `\n tensorflow/serving `\n {FLAG}=2", [2]),

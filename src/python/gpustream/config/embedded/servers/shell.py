@@ -42,6 +42,7 @@ def _positional(arguments: Sequence[Word]) -> dict[str, Word]:
 @dataclass
 class _Call:
     body: Part
+    depth: int  # of the blocks around it
     #: What its arguments and local variables hide.
     hidden: dict[str, Word | None] = field(default_factory=dict)
     may_have_returned: bool = False
@@ -95,7 +96,10 @@ class Script(Variables):
             words = self._without_keywords(words)
             launch = self._run(words)
             if launch and (body := self._functions.get(launch.words[0].text)):
+                before = dict(self.values), set(self._exported)
                 yield from self._call(body, launch.words[1:], launch.env)
+                if end in ("|", "&"):  # it ran in a subshell
+                    self.values, self._exported = before
             elif launch:
                 yield launch
             if end == "(":
@@ -122,11 +126,11 @@ class Script(Variables):
             raise Unreadable(f"line {body.line}: the script has too many calls to follow")
         given = {name: word for name, word in env.items() if word is not self.values.get(name)}
         hidden = {name: self.values.get(name) for name in given}
-        lent, depth, chain = env.keys() - self._exported, len(self._blocks), self._chain
+        exported, depth, chain = set(self._exported), len(self._blocks), self._chain
         body.is_read, self._chain = True, None
-        self._calls.append(call := _Call(body, hidden | self._set_arguments(arguments)))
+        self._calls.append(call := _Call(body, depth, hidden | self._set_arguments(arguments)))
         self.values |= given
-        self._exported |= lent
+        self._exported.update(env)
         changed = self._open_block()
         yield from self._launches(body)
         self._forget(changed if call.may_have_returned else {})
@@ -135,7 +139,7 @@ class Script(Variables):
         for name, old in self._calls.pop().hidden.items():
             self.values.pop(name, None)
             self.values |= {name: old} if old else {}
-        self._exported -= lent
+            self._exported -= {name} - exported
         self._chain = None if chain is None else changed | chain
 
     def _set_arguments(self, arguments: Sequence[Word] | None) -> dict[str, Word | None]:
@@ -275,7 +279,7 @@ class Script(Variables):
 
     def _assign(self, name: str, word: Word) -> None:
         old = self.values.get(name)
-        for block in self._blocks if self._chain is None else [*self._blocks, self._chain]:
+        for block in self._changes():
             block.setdefault(name, old)
         if len(word.marked) > MAX_VALUE_CHARACTERS:
             word = Word(unknown(name, word.marked, old.marked if old else ""), word.line)
@@ -283,6 +287,23 @@ class Script(Variables):
         self._reruns.assigned(name, word.marked, is_change=not old or old.marked != word.marked)
         if self._exports_all:
             self._exported.add(name)
+
+    def _declare(self, command: str, names: list[str]) -> None:
+        exports = command == "export" or any(re.match(r"-\w*x", name) for name in names)
+        call = self._calls[-1] if self._calls and "-g" not in names else None
+        for name in names:
+            if call and command not in ("export", "readonly"):
+                old = self.values.get(name)
+                if len(self._blocks) > call.depth + 1 or self._chain is not None:
+                    old = Word(unknown(name, old.marked if old else ""), 0)  # perhaps not local
+                call.hidden.setdefault(name, old)
+            if exports and name not in self._exported:
+                self._exported.add(name)
+                for block in self._changes():  # whether it is exported depends on the branch too
+                    block[name] = None
+
+    def _changes(self) -> list[dict[str, Word | None]]:
+        return self._blocks if self._chain is None else [*self._blocks, self._chain]
 
     def _run(self, words: list[Word]) -> Launch | None:
         command = words[0].marked if words else ""
@@ -307,12 +328,9 @@ class Script(Variables):
                 if posixpath.normpath(word.text) in self.files:
                     self._keep(word.text, Part("", word.line))
         declares = command in ("export", "local", "readonly", "declare", "typeset")
-        if command == "export" or (declares and re.match(r"-\w*x", options)):
-            self._exported.update(word.marked.partition("=")[0] for word in words[1:])
-        if declares and command not in ("export", "readonly") and self._calls:
-            for name in (word.marked.partition("=")[0] for word in words[1:]):
-                self._calls[-1].hidden.setdefault(name, self.values.get(name))
         if declares:
+            names = [word.marked.partition("=")[0] for word in words[1:]]
+            self._declare(command, names)
             words = [word for word in words[1:] if _ASSIGNMENT.match(word.marked)]
         given = {}
         while words and (assignment := _ASSIGNMENT.fullmatch(words[0].marked)):
