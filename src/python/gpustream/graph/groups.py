@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -51,7 +51,9 @@ def by_preference(kernels: Priorities) -> list[str]:
 class Groups:
     """Each node's group. Nodes that cannot be joined stay apart, and add to `faults`."""
 
-    def __init__(self, kernels: dict[Node, Priorities], soft: bool, faults: list[Fault]) -> None:
+    def __init__(
+        self, kernels: Iterable[tuple[Node, Priorities]], soft: bool, faults: list[Fault]
+    ) -> None:
         self._soft = soft
         self._faults = faults
         self.of = {
@@ -62,7 +64,7 @@ class Groups:
                 node.request if node.assigned or makes_resource(node) else ANY_DEVICE,
                 node.assigned,
             )
-            for node, supported in kernels.items()
+            for node, supported in kernels
         }
 
     def join_along_edges(self) -> None:

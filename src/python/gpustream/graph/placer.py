@@ -12,6 +12,7 @@ from gpustream.graph.nodes import ANY_DEVICE, Fault, Node, address_of
 from gpustream.graph.ops import Priorities, Signature
 
 _READS_ONLY_SHAPE = ("Shape", "Size", "Rank")
+_IDENTITIES = ("Identity", "RefIdentity")
 
 
 class Placer:
@@ -34,9 +35,11 @@ class Placer:
         self._device_types = {device.device_type or "": 0 for device in devices}
         self._candidates: dict[tuple[object, ...], list[DeviceName]] = {}
         self._assigned: dict[Node, DeviceName] = {}
-        self._consumers: dict[Node, list[Node]] = {node: [] for node in nodes}
+        self._consumers: dict[Node, list[Node]] = {
+            node: [] for node in nodes if node.op in _IDENTITIES or _is_generator(node)
+        }
         for node in nodes:
-            for source in node.sources():
+            for source in filter(self._consumers.__contains__, node.sources()):
                 self._consumers[source].append(node)
 
         groups = Groups(self._usable_kernels(nodes), soft, faults)
@@ -55,25 +58,26 @@ class Placer:
                 self._assign(node, self._device_of_input(node))
         for node in generators:
             self._assign(node, self._device_of_consumers(node))
+        del self._assigned, self._consumers  # they are large, and the report is yet to be made
 
     def device_of(self, node: Node) -> DeviceName:
         """Only for a graph without faults."""
         return self.groups[node].device or self.devices[0]
 
-    def _usable_kernels(self, nodes: list[Node]) -> dict[Node, Priorities]:
+    def _usable_kernels(self, nodes: list[Node]) -> Iterator[tuple[Node, Priorities]]:
         usable: dict[Signature, Priorities] = {}
         for signature in {node.signature for node in nodes}:
             kernels = signature.kernels.items()
             usable[signature] = {name: rank for name, rank in kernels if name in self._device_types}
         self.without_kernel = [node for node in nodes if not usable[node.signature]]
         # Those are faults already. Letting them go anywhere keeps their groups out of it.
-        return {node: usable[node.signature] or self._device_types for node in nodes}
+        return ((node, usable[node.signature] or self._device_types) for node in nodes)
 
     def _device_of_input(self, node: Node) -> DeviceName | None:
         """A shape op stays with its input, as does an Identity between like requests."""
         if node.op in _READS_ONLY_SHAPE and node.inputs:
             return self._assigned.get(node.inputs[0][0])
-        if node.op not in ("Identity", "RefIdentity") or node.request is not ANY_DEVICE:
+        if node.op not in _IDENTITIES or node.request is not ANY_DEVICE:
             return None
         consumers = self._consumers[node]
         if len(node.inputs) != 1 or node.controls or len(consumers) > 1:

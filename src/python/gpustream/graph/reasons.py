@@ -62,7 +62,7 @@ class Reasons:
         """Each node's first fault. Plumbing is left out if the user's own nodes tell the story."""
         first = {fault.node: fault for fault in reversed([*earlier, *self._without_device()])}
         at_fault = [node for node in self._placer.groups if node.name in first]
-        own = [node for node in at_fault if node.definition is not None]
+        own = [node for node in at_fault if node.origin is not None]
         return tuple(first[node.name] for node in own or at_fault)
 
     def _without_device(self) -> Iterator[Fault]:

@@ -67,8 +67,8 @@ def _fold_constants(nodes: list[Node], registry: OpRegistry) -> None:
             if any(source is constant for source, _ in node.inputs):
                 unfolded[node] -= 1
                 if not unfolded[node] and _can_fold(node):
-                    node.controls += [c for source, _ in node.inputs for c in source.controls]
-                    node.controls = list(dict.fromkeys(node.controls))
+                    inherited = (c for source, _ in node.inputs for c in source.controls)
+                    node.controls = list(dict.fromkeys([*node.controls, *inherited]))
                     node.signature = registry.typed("Const", [node.signature.output_type(0)])
                     node.inputs = []
                     constants.append(node)
