@@ -1,24 +1,39 @@
-"""Forms that need mending or telling apart stay within 10 times their size."""
+"""What Python holds while it reads stays within 10 times the file. The benchmark has every form."""
 
 import tracemalloc
 
 import pytest
 
-from gpustream import parse_config
+from gpustream import InputError, parse_config
 from gpustream.config import ConfigProto
+from gpustream.config.formats.wrappers import serving_text
 
 CONFIG = ConfigProto(device_filters=[f"/job:a/task:{number}" for number in range(3000)])
+DATA = CONFIG.SerializeToString()
 COMMENTED = "".join(f'"{each}", // a\n' for each in CONFIG.device_filters)
+SHORT = ConfigProto(device_filters=["ab"] * 30_000)
+ARRAY = ConfigProto(device_filters=CONFIG.device_filters[:400])
 TEXTS = {
-    "hex": CONFIG.SerializeToString().hex(" "),
-    "json": f'{{"deviceFilters": [{COMMENTED}]}}',
+    "hex": (DATA.hex(" "), CONFIG),
+    "json": (f'{{"deviceFilters": [{COMMENTED}]}}', CONFIG),
+    "short values": ('{"deviceFilters": [' + ",".join(['"ab"'] * 30_000) + "]}", SHORT),
+    "serving": (serving_text(CONFIG), CONFIG),
+    "array": (f"char config[] = {{{', '.join(map(hex, ARRAY.SerializeToString()))}}};", ARRAY),
+    "string": (
+        'config = b"' + "".join(map("\\x{:02x}".format, ARRAY.SerializeToString())) + '"',
+        ARRAY,
+    ),
 }
+JOBS = "".join(f'job {{ name: "worker-{number}" }}\n' for number in range(3000))
 
 
-@pytest.mark.parametrize("form", TEXTS)
+@pytest.mark.parametrize(
+    "form", ["hex", "json", *(pytest.param(f, marks=pytest.mark.soak) for f in list(TEXTS)[2:])]
+)
 def test_peak(form):
-    data = TEXTS[form].encode()
-    assert parse_config(data) == CONFIG  # and its modules are imported
+    text, config = TEXTS[form]
+    data = text.encode()
+    assert parse_config(data) == config  # and its modules are imported
     tracemalloc.start()
     try:
         parse_config(data)
@@ -26,3 +41,24 @@ def test_peak(form):
     finally:
         tracemalloc.stop()
     assert peak < 10 * len(data)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"cluster_def {{\n{JOBS}job {{ nme: 1 }}\n{JOBS}}}", "line 3002: .*cluster_def.job.name"),
+        (f"cluster_def {{\n{JOBS}}}\ncluster_def {{}}", r"line 3003: .*twice \(first on line 1\)"),
+        (f"cluster_def {{\n{JOBS}", "line 1: cluster_def is never closed"),
+        ("device_filters: [" + '"a", ' * 5000 + "1" + ', "a"' * 5000 + "]", "filters takes a"),
+        ("allow_soft_placement: true\n" + "#\n" * 9000 + "a {" * 101, "deeper than the limit"),
+    ],
+    ids=range(5),
+)
+def test_a_fault_far_into_a_file_is_explained(text, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_config(text)
+
+
+def test_python_too_long_to_follow_may_still_hold_the_bytes():
+    text = "import tensorflow\n" + f"# {'a' * 1000}\n" * 1100 + 'config = b"\\x38\\x01"\n'
+    assert parse_config(text) == ConfigProto(allow_soft_placement=True)

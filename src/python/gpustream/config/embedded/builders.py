@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import re
 
 from gpustream._proto import field_hints
 from gpustream._util.unreadable import Unreadable
-from gpustream.config.embedded.tokens import Token
+from gpustream.config.embedded.tokens import Tokens
 from gpustream.config.schema import ConfigProto
 
 _SETTER = re.compile(r"(?:set|mutable|add|put|clear|with)_?(\w{9,})")
@@ -21,24 +22,28 @@ _HOW_TO_PRINT = {
 }
 
 
-def refuse_builder(tokens: list[Token], language: str) -> None:
+def refuse_builder(tokens: Tokens, language: str) -> None:
     """Raise if the code sets a field of a config, since no literal beside that is the whole."""
-    texts = ["", *(token.text for token in tokens), "", "", "", ""]
-    for index, token in enumerate(tokens, 1):
-        if token.kind != "word":
-            continue
-        before, after = texts[index - 1], texts[index + 1 : index + 5]
-        setter = _SETTER.fullmatch(token.text)
-        if token.text in ("ConfigProto", "GPUOptions"):
+    members = (run.start for run in tokens.shaped(r"(?<=[.>])w(?=[(=])"))
+    merges = _has(tokens, "mergeFrom")
+    for index in heapq.merge(members, tokens.words("ConfigProto|GPUOptions")):
+        word, before = tokens.text(index), tokens.code(index - 1, index)
+        after = [*map(tokens.text, tokens.within(index + 1, index + 4)), "", "", ""]
+        setter = _SETTER.fullmatch(word)
+        if word in ("ConfigProto", "GPUOptions"):
             is_struct = after[0] == "{" and before != "*" and after[2] in (":", "=")
-            builds = is_struct or (after[1] == "newBuilder" and "mergeFrom" not in texts)
-        elif setter and before in (".", ">") and after[0] == "(":
+            builds = is_struct or (after[1] == "newBuilder" and not merges)
+        elif setter and after[0] == "(":
             builds = _is_field(setter[1])
         else:
             is_assigned = before == "." and after[0] == "=" and after[1] != "="
-            builds = is_assigned and _is_field(token.text)
+            builds = is_assigned and _is_field(word)
         if builds:
-            raise refusal(token.line, _language(texts, index, language))
+            raise refusal(tokens.line(index), _language(tokens, word, language))
+
+
+def _has(tokens: Tokens, word: str) -> bool:
+    return next(tokens.words(word), None) is not None
 
 
 def refusal(line: int, language: str) -> Unreadable:
@@ -54,8 +59,8 @@ def _is_field(name: str) -> bool:
     return is_telling and field_hints.has_field(ConfigProto.DESCRIPTOR, name)
 
 
-def _language(texts: list[str], index: int, guess: str) -> str:
-    if "newBuilder" in texts or "toBuilder" in texts:
+def _language(tokens: Tokens, word: str, guess: str) -> str:
+    if _has(tokens, "newBuilder|toBuilder"):
         return "java"
-    is_c = guess != "rust" and re.match(r"(set|mutable|add)_", texts[index])
+    is_c = guess != "rust" and re.match(r"(set|mutable|add)_", word)
     return "c" if is_c else guess

@@ -11,11 +11,11 @@ from gpustream._util.unreadable import Unreadable
 from gpustream.config.limits import too_many_devices
 
 
-def parse_text(text: str, message: Any, code: str | None = None) -> None:
+def parse_text(text: str, message: Any) -> None:
     """Fill a config or its wrapper from `text`, or raise Unreadable with the line and the cause."""
-    code = text_format.bare_code(text) if code is None else code
-    _check_device_mentions(code)
-    text_format.parse_text(text, message, code)
+    if "virtual_devices" in text or "memory_limit_mb" in text:
+        _check_device_mentions(text_format.whole_code(text))
+    text_format.parse_text(text, message)
 
 
 def _check_device_mentions(code: str) -> None:

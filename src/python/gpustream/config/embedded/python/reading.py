@@ -45,8 +45,10 @@ class _Entry:
 
 def read_python(text: str, reader: TextReader) -> list[Found]:
     """None, if `text` is not Python or holds no config."""
-    if len(text) > MAX_DOCUMENT_CHARACTERS and not _IMPORTS.search(text):
-        return []
+    if len(text) > MAX_DOCUMENT_CHARACTERS and not (
+        _IMPORTS.search(text) and _CONFIGURES.search(text)
+    ):
+        return []  # it may hold a long literal
     check_length(len(text), "Python that is followed")
     if (tree := _parse(text)) is None:
         return []
