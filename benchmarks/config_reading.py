@@ -1,103 +1,132 @@
-"""CPU time and memory of reading the largest configs, beside protobuf's own parser.
+"""CPU time and memory of reading large configs in each form, beside protobuf's own parser.
 
-Usage: python benchmarks/config_reading.py [--mib N] [CASE...]. Exits with 1 if a target is missed.
+    python benchmarks/config_reading.py [--mib N] [PATTERN...]
+
+Each file has N MiB, or the size of its form's limit if that is less; 16 puts all at their limits.
+Exits with 1 if a target is missed.
 """
 
 from __future__ import annotations
 
 import argparse
+import ast
 import re
-import subprocess
 import sys
 import tempfile
-import time
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
+import yaml
+from config_files import CASES, Case
 from google.protobuf import json_format, text_format
+from google.protobuf.message import DecodeError
+from reading_cost import MAX_MEMORY, MAX_MEMORY_TO_PARSER, MAX_TIME, Cost, compare, measure, report
 
-from gpustream.config import ConfigProto, read_config
+from gpustream import InputError
+from gpustream.config import ConfigProto
+from gpustream.config.formats.wrappers import WRAPPERS
+from gpustream.config.reading import read_configs
 
-MAX_TIME_RATIO = 2
-MAX_MEMORY_RATIO = 10
-
-# Each is a start, a piece to repeat with its number in it, and an end.
-CASES = {
-    "text-spaces": ("", " " * 64, "allow_soft_placement: true"),
-    "text-newlines": ("", "\n" * 64, "allow_soft_placement: true"),
-    "text-comments": ("", "# line %d\n", "allow_soft_placement: true"),
-    "text-list": ("", 'device_filters: "/job:a/task:%d"\n', ""),
-    "text-one-line": ("device_filters: [", '"/job:a/task:%d", ', '"/job:a"]'),
-    "text-map": ("", 'device_count { key: "K%d" value: 1 }\n', ""),
-    "text-string": ('device_filters: "', "a" * 64, '"'),
-    "text-escapes": ('device_filters: "', "\\001a" * 16, '"'),
-    "json-spaces": ("{", " " * 64, '"allowSoftPlacement": true}'),
-    "json-list": ('{"deviceFilters": [', '"/job:a/task:%d", ', '"/job:a"]}'),
-    "json-map": ('{"deviceCount": {', '"DEVICE_TYPE_%d": 1, ', '"CPU": 1}}'),
-    "json-objects": ('{"clusterDef": {"job": [', '{"name": "worker-%d"}, ', "{}]}}"),
-    "json-escapes": ('{"deviceFilters": ["', "\\ta" * 16, '"]}'),
-}
+TINY = 2000
 
 
-def write(case: str, path: Path, size: int) -> None:
-    start, piece, end = CASES[case]
-    with path.open("w") as file:
-        written, number = file.write(start), 0
-        while written < size - 200:
-            written += file.write(piece.replace("%d", str(number)))
-            number += 1
-        file.write(end)
+def read(case: Case, path: Path) -> object:
+    try:
+        found = read_configs(path)
+    except InputError as error:
+        if not case.refusal or not re.search(case.refusal, str(error)):
+            raise
+        return None
+    if case.refusal or any(isinstance(each, InputError) for each in found):
+        raise AssertionError(f"{path.name} gave {str(found)[:300]}")
+    return found
 
 
-def status_bytes(name: str) -> int:
-    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+def parse(case: Case, path: Path) -> object:
+    message = WRAPPERS.get(case.wrapper, ConfigProto)()
+    with suppress(text_format.ParseError, json_format.ParseError, DecodeError):
+        if case.parser == "binary":
+            return message.FromString(path.read_bytes())
+        parser = json_format if case.parser == "json" else text_format
+        return parser.Parse(path.read_text(), message, descriptor_pool=message.DESCRIPTOR.file.pool)
+    return None
 
 
-def read_once(reader: str, path: Path) -> None:
-    for small in (b"allow_soft_placement: true", b"{}"):  # imports are not counted
-        read_config(small)
-    before, start = status_bytes("VmRSS"), time.process_time()
-    if reader == "gpustream":
-        read_config(path)
+def child(job: str, name: str, path: Path) -> None:
+    case = CASES[name]
+    if job == "tree" and case.tree == "message":
+        data = path.read_bytes()
+        report(lambda: ConfigProto.FromString(data))
+    elif job == "tree":
+        text = path.read_text()
+        trees = {"ast": ast.parse, "yaml": lambda t: list(yaml.compose_all(t, yaml.CSafeLoader))}
+        report(lambda: trees[case.tree](text))
     else:
-        parser = json_format if path.name.startswith("json") else text_format
-        parser.Parse(path.read_text(), ConfigProto())
-    print(time.process_time() - start, status_bytes("VmHWM") - before)
+        run = read if job == "ours" else parse
+        (tiny := path.with_name("tiny")).write_bytes(case.content(TINY))
+        with suppress(InputError, AssertionError):
+            run(case, tiny)  # imports are not counted
+        report(lambda: run(case, path))
 
 
-def measure(reader: str, path: Path) -> tuple[float, float]:
-    command = [sys.executable, __file__, "--child", reader, str(path)]
-    seconds, grown = map(float, subprocess.check_output(command).split())
-    return seconds, grown / path.stat().st_size
+def run_case(name: str, size: int, folder: Path, text_parser) -> bool:
+    case, path = CASES[name], folder / name
+    size = path.write_bytes(case.content(min(size, case.limit)))
+    peer = partial(measure, __file__, "parser", name, path)
+    ours, theirs = compare(
+        partial(measure, __file__, "ours", name, path),
+        peer if case.parser else partial(text_parser, size),
+    )
+    allowed, note = MAX_MEMORY * size, ""
+    if ours.memory > allowed and (case.tree != "message" or not case.refusal):
+        if case.tree == "message":
+            (path := folder / "message").write_bytes(
+                read(case, folder / name)[0].config.SerializeToString()
+            )
+        tree = measure(__file__, "tree", name, path).memory
+        note = f"  the {case.tree} alone takes {tree / size:.1f}"
+        if tree > allowed:
+            allowed = MAX_MEMORY_TO_PARSER * (theirs.memory if case.parser else tree + size)
+    misses = "  MISSED: time" * (ours.seconds > MAX_TIME * theirs.seconds)
+    misses += "  MISSED: memory" * (ours.memory > allowed)
+    their_memory = f"{theirs.memory / size:8.1f}" if case.parser else " " * 8
+    print(
+        f"{name:26}{size / 2**20:6.1f}{ours.seconds:7.2f}{ours.seconds / theirs.seconds:7.2f}"
+        f" {case.parser or '(text)':7}{ours.memory / size:7.1f}{their_memory}{note}{misses}",
+        flush=True,
+    )
+    (folder / name).unlink()
+    return not misses
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE")
-    parser.add_argument("--mib", type=int, default=16)
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.child:
-        read_once(arguments.child, Path(arguments.cases[0]))
-        return 0
-    print(f"{'CASE':14} {'CPU S':>6} {'PROTOBUF':>8} {'RATIO':>6} {'X FILE':>7} {'PROTOBUF':>8}")
-    missed = False
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("patterns", nargs="*", default=[""], metavar="PATTERN")
+    arguments.add_argument("--mib", type=float, default=2)
+    options = arguments.parse_args()
+    print(f"{'':26}{'MiB':>6}{'CPU s':>7}{'ratio':>7} {'parser':7}{'x file':>7}{'theirs':>8}")
     with tempfile.TemporaryDirectory() as folder:
-        for case in arguments.cases:
-            write(case, path := Path(folder, case), arguments.mib << 20)
-            (ours, memory), (theirs, their_memory) = (
-                measure(reader, path) for reader in ("gpustream", "protobuf")
-            )
-            path.unlink()
-            misses = "  MISSED: time" * (ours > MAX_TIME_RATIO * theirs)
-            misses += "  MISSED: memory" * (memory > MAX_MEMORY_RATIO)
-            missed |= bool(misses)
-            print(
-                f"{case:14} {ours:6.2f} {theirs:8.2f} {ours / theirs:6.2f} {memory:7.1f} "
-                f"{their_memory:8.1f}{misses}",
-                flush=True,
-            )
-    return int(missed)
+
+        @cache
+        def seconds_a_byte() -> float:
+            size = (path := Path(folder, "plain")).write_bytes(CASES["text-map"].content(2 << 20))
+            return min(measure(__file__, "parser", "text-map", path) for _ in range(3))[0] / size
+
+        def text_parser(size: int):
+            """For what protobuf has no parser: its text parser on a file of the same size."""
+            return Cost(seconds_a_byte() * size, 0)
+
+        names = [name for name in CASES if any(re.search(each, name) for each in options.patterns)]
+        met = [
+            run_case(name, int(options.mib * 2**20), Path(folder), text_parser) for name in names
+        ]
+    print("all targets met" if all(met) else "a target was missed")
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    if sys.argv[1:2] == ["--child"]:
+        child(sys.argv[2], sys.argv[3], Path(sys.argv[4]))
+    else:
+        sys.exit(main())

@@ -1,52 +1,31 @@
 """The memory and the time that large graph files take, beside protobuf's own parser.
 
-    python benchmarks/graph_files.py [MEGABYTES [KIND...]]
+    python benchmarks/graph_files.py [--mib N] [PATTERN...]
 
-Each figure is from a process of its own, less what a tiny graph takes. Exits with 1 if a target is
-missed. The parser takes over 100 times the size of a file with a large constant in memory.
+Binary files have 4 times N MiB. Each figure is from a process of its own, less what a tiny graph
+takes. Exits with 1 if a target is missed.
 """
 
-import json
+import argparse
+import os
 import random
-import subprocess
+import re
 import sys
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
 from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from reading_cost import MAX_MEMORY, MAX_MEMORY_TO_PARSER, MAX_TIME, compare, measure, report
 
-from gpustream.graph.schema import GraphDef
+from gpustream import InputError
+from gpustream.cli.main import main as command_line
+from gpustream.graph import load_graph
+from gpustream.graph.schema import GraphDef, SavedModel
 
-MAX_MEMORY = 10  # times the file
-MAX_TIME = 2  # times the parser's
-
-MEASURE = """
-import json, re, sys, time
-from google.protobuf import text_format
-import gpustream
-from gpustream.graph import load_graph, place, schema
-
-def parse(path):
-    data = open(path, "rb").read()
-    message = schema.SavedModel() if "SavedModel" in path else schema.GraphDef()
-    if path.endswith(".pb"):
-        return message.FromString(data)
-    return text_format.Parse(data.decode("utf-16" if "UTF-16" in path else "utf-8"), message)
-
-def memory(kind):
-    return 1024 * int(re.search(kind + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-
-job, path, tiny = sys.argv[1:]
-plan = gpustream.plan(b"", gpus="t4", env={})
-place(tiny, plan)
-before, start = memory("VmRSS"), time.process_time()
-graph = parse(path) if job == "parser" else load_graph(path)
-figures = [time.process_time() - start, memory("VmHWM") - before]
-if job == "ours":
-    place(graph, plan)
-print(json.dumps([*figures, memory("VmHWM") - before]))
-"""
-
+LAST = "last"
 NODE = """node {{
   name: "model/block_{0}/dense/activation"
   op: "Relu"
@@ -75,73 +54,167 @@ def content(size):
 
 
 def large_constant(size):
-    return text_format.MessageToString(content(size // 3))
+    return text_format.MessageToString(content(size * 100 // 288))
 
 
 def nodes(size):
     first = constant("", "model/block_0/dense/activation")
-    return first + "".join(NODE.format(i + 1, i) for i in range(size // len(NODE)))
+    return first + "".join(NODE.format(i + 1, i) for i in range(size // (len(NODE) + 6)))
 
 
-def binary_nodes(size):
-    graph = text_format.Parse(nodes(2 * len(NODE)), GraphDef())
-    model = graph.node.pop()
-    for index in range(2, size // model.ByteSize()):
-        model.name, model.input[0] = f"model/block_{index}/dense/activation", graph.node[-1].name
-        graph.node.append(model)
-    return graph.SerializeToString()
+def short_nodes(size):
+    node = 'node{{name:"n{0}" op:"Relu" input:"n{1}" attr{{key:"T" value{{type:1}}}}}}\n'
+    return constant("", "n0") + "".join(node.format(i + 1, i) for i in range(size // 74))
+
+
+def binary_nodes(size, name="model/block_{}/dense/activation", device=""):
+    """A chain, joined from the bytes of each node."""
+    graph = text_format.Parse(constant("", name.format(0)), GraphDef())
+    data, count = bytearray(graph.SerializeToString()), 0
+    graph = text_format.Parse(NODE.format(1, 0), GraphDef())
+    (node,) = graph.node
+    node.device = device
+    while len(data) < size - 300:
+        node.name, node.input[0], count = name.format(count + 1), name.format(count), count + 1
+        data += graph.SerializeToString()
+    node.name, node.input[0] = LAST, name.format(count)
+    return bytes(data + graph.SerializeToString())
+
+
+def binary_model(size):
+    """As TensorFlow 2 saves one: all is in functions, and a signature calls one of them."""
+    model = SavedModel(saved_model_schema_version=1)
+    meta_graph = model.meta_graphs.add()
+    meta_graph.signature_def["serving_default"].outputs["y"].name = f"{LAST}:0"
+    call = meta_graph.graph_def.node.add(name=LAST, op="PartitionedCall")
+    call.attr["Tin"].list.SetInParent()
+    call.attr["Tout"].list.type.append(1)
+    call.attr["f"].func.name = "f0"
+    body = GraphDef.FromString(binary_nodes(size // 3)).node
+    for name in ("f0", "f1", "f2"):
+        function = meta_graph.graph_def.library.function.add(node_def=body, ret={"y": LAST})
+        function.signature.name = name
+        function.signature.output_arg.add(name="y", type=1)
+    return model.SerializeToString()
 
 
 def saved_model(graph):
     return f"saved_model_schema_version: 1\nmeta_graphs {{ graph_def {{\n{graph}}} }}\n"
 
 
+# Those with "refused" in their names cannot be read, and those with "fault" cannot be placed.
 KINDS = {
     "a constant": large_constant,
     "a constant, UTF-16": lambda size: large_constant(size // 2).encode("utf-16"),
     "a constant and an emoji": lambda size: "# \N{ROCKET}\n" + large_constant(size),
     "a constant, SavedModel": lambda size: saved_model(large_constant(size)),
+    "a constant, refused": lambda size: large_constant(size) + "nod {}",
     "a long string": lambda size: large_constant(size).replace("tensor_content", "string_val"),
-    "a value a line": lambda size: constant("float_val: 0.12345678\n" * (size // 22)),
-    "values on one line": lambda size: constant(f"float_val: [{'0.25, ' * (size // 6)}1]"),
-    "short strings": lambda size: constant('string_val: "word"\n' * (size // 19)),
-    "blanks": lambda size: constant(" " * size),
-    "comments": lambda size: constant("# a\n" * (size // 4)),
+    "a value a line": lambda size: constant("float_val: 0.12345678\n" * (size // 22 - 10)),
+    "values on one line": lambda size: constant(f"float_val: [{'0.25, ' * (size // 6 - 40)}1]"),
+    "short strings": lambda size: constant('string_val: "word"\n' * (size // 19 - 10)),
+    "blanks": lambda size: constant(" " * (size - 200)),
+    "comments": lambda size: constant("# a\n" * (size // 4 - 50)),
     "nodes": nodes,
     "nodes on one line": lambda size: " ".join(nodes(size).split()),
+    "nodes with short names": short_nodes,
     "nodes, SavedModel": lambda size: saved_model(nodes(size)),
-    "binary constant": lambda size: content(8 * size).SerializeToString(),
+    "nodes, refused": lambda size: nodes(size) + "node { nme: 1 }",
+    "binary constant": lambda size: content(size - 100).SerializeToString(),
     "binary nodes": binary_nodes,
+    "binary nodes, short names": partial(binary_nodes, name="n{}"),
+    "binary nodes, all at fault": partial(binary_nodes, device="/gpu:7"),
+    "binary nodes, refused": lambda size: binary_nodes(size)[:-1],
+    "binary SavedModel": binary_model,
 }
 
 
-def measure(job, path, tiny):
-    command = [sys.executable, "-c", MEASURE, job, path, tiny]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def parse(kind, path):
+    data, message = path.read_bytes(), SavedModel() if "SavedModel" in kind else GraphDef()
+    with suppress(text_format.ParseError, DecodeError):
+        if kind.startswith("binary"):
+            return message.FromString(data)
+        return text_format.Parse(data.decode("utf-16" if "UTF-16" in kind else "utf-8"), message)
+    return None
 
 
-def main(megabytes="4", *kinds):
-    print(f"{'':26}{'MB':>6}{'memory':>8}{'placed':>8}{'parser':>8}{'seconds':>9}{'ratio':>7}")
-    met = True
+def read(kind, path):
+    with suppress(*[InputError] * ("refused" in kind)):
+        return load_graph(path)
+    return None
+
+
+def command(name, *options):
+    def run(kind, path):
+        expected = 2 if "refused" in kind else int("fault" in kind and name == "place")
+        with Path(os.devnull).open("w") as null, redirect_stdout(null), redirect_stderr(null):
+            try:
+                status = command_line([name, str(path), *options])
+            except SystemExit as stop:
+                status = stop.code
+        assert (status or 0) == expected, f"{name} of {kind} exited with {status}"
+
+    return run
+
+
+JOBS = {
+    "parser": parse,
+    "read": read,
+    "place": command("place", "--gpu=t4"),
+    "strip": command("strip", f"--outputs={LAST}", f"--output={os.devnull}"),
+    "clear": command("strip", "--clear-devices", f"--output={os.devnull}"),
+}
+
+
+def write(kind, size, path):
+    data = KINDS[kind](size)
+    return path.write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+def child(job, kind, path):
+    write(kind, 2000, tiny := path.with_name("tiny"))
+    JOBS[job](kind, tiny)
+    report(lambda: JOBS[job](kind, path))
+
+
+def run_kind(kind, size, path):
+    """The time is that of `load_graph` for bytes, and of the whole of `place` for text."""
+    is_binary = kind.startswith("binary")
+    size = write(kind, min(size * 4, (2 << 30) - 1) if is_binary else size, path)
+    run = partial(measure, __file__)
+    timed = "read" if is_binary else "place"
+    ours, theirs = compare(partial(run, timed, kind, path), partial(run, "parser", kind, path))
+    memory = {timed: ours.memory}
+    for job in ("place", "strip", "clear") if is_binary else ():
+        if job != "strip" or "constant" not in kind:
+            memory[job] = run(job, kind, path).memory
+    allowed = MAX_MEMORY * size
+    if is_binary and theirs.memory - size > allowed:  # that much is the message alone
+        allowed = MAX_MEMORY_TO_PARSER * theirs.memory
+    misses = "  MISSED: time" * (ours.seconds > MAX_TIME * theirs.seconds)
+    misses += "  MISSED: memory" * (max(memory.values()) > allowed)
+    memory["parser"] = theirs.memory
+    ratios = "".join(f"{memory[job] / size:8.1f}" if job in memory else " " * 8 for job in JOBS)
+    times = f"{ours.seconds:8.2f}{ours.seconds / theirs.seconds:7.2f}"
+    print(f"{kind:28}{size / 2**20:7.1f}{times}{ratios}{misses}", flush=True)
+    return not misses
+
+
+def main():
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("patterns", nargs="*", default=[""], metavar="PATTERN")
+    arguments.add_argument("--mib", type=float, default=2)
+    options = arguments.parse_args()
+    print(f"{'':28}{'MiB':>7}{'CPU s':>8}{'ratio':>7}" + "".join(f"{job:>8}" for job in JOBS))
+    kinds = [kind for kind in KINDS if any(re.search(each, kind) for each in options.patterns)]
     with tempfile.TemporaryDirectory() as folder:
-        tiny = Path(folder, "tiny.pbtxt")
-        tiny.write_text(constant(""))
-        for kind in kinds or KINDS:
-            data, is_binary = KINDS[kind](int(float(megabytes) * 1e6)), kind.startswith("binary")
-            path = Path(folder, kind + (".pb" if is_binary else ".pbtxt"))
-            size = path.write_bytes(data.encode() if isinstance(data, str) else data)
-            seconds, memory, placed = measure("ours", path, tiny)
-            their_seconds, their_memory, _ = measure("parser", path, tiny)
-            ratio = seconds / their_seconds
-            met &= memory <= MAX_MEMORY * size and ratio <= MAX_TIME
-            print(
-                f"{kind:26}{size / 1e6:6.1f}{memory / size:8.1f}{placed / size:8.1f}"
-                f"{their_memory / size:8.1f}{seconds:9.2f}{ratio:7.2f}",
-                flush=True,
-            )
-    print("all targets met" if met else "a target was missed")
-    return 0 if met else 1
+        met = [run_kind(kind, int(options.mib * 2**20), Path(folder, "graph")) for kind in kinds]
+    print("all targets met" if all(met) else "a target was missed")
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    if sys.argv[1:2] == ["--child"]:
+        child(sys.argv[2], sys.argv[3], Path(sys.argv[4]))
+    else:
+        sys.exit(main())
