@@ -12,15 +12,21 @@ void Loans::Add(CUdeviceptr address, Loan loan) {
   const std::pair key(&loan.gpu->driver(), address);
   const std::lock_guard lock(mutex_);
   loan.number = count_++;
-  loans_.emplace(key, std::move(loan));
+  if (spare_) {
+    spare_.key() = key;
+    spare_.mapped() = std::move(loan);
+    loans_.insert(std::move(spare_));
+  } else {
+    loans_.emplace(key, std::move(loan));
+  }
 }
 
 std::optional<Loan> Loans::Take(const Driver& driver, CUdeviceptr address) noexcept {
   if (InForkedChild()) return std::nullopt;
   const std::lock_guard lock(mutex_);
-  auto node = loans_.extract({&driver, address});
-  if (node.empty()) return std::nullopt;
-  return std::move(node.mapped());
+  spare_ = loans_.extract({&driver, address});
+  if (spare_.empty()) return std::nullopt;
+  return std::move(spare_.mapped());
 }
 
 std::optional<Loan> Loans::FindArray(const Driver& driver, CUdeviceptr address) {

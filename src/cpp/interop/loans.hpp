@@ -13,6 +13,7 @@
 
 #include "interop/torch_usage.hpp"
 #include "memory/allocator.hpp"
+#include "memory/spin_lock.hpp"
 
 namespace gpustream {
 
@@ -25,7 +26,7 @@ struct Loan {
   // Only PyTorch's have these three.
   CUstream stream = nullptr;
   std::shared_ptr<Account> account = nullptr;  // keeps `charge` valid
-  TorchUsage::Charge charge = {};
+  Charge charge = {};
 
   std::uint64_t number = 0;  // how many loans came before it
 };
@@ -48,9 +49,12 @@ class Loans {
   std::size_t SumBytes(const Allocator& allocator, std::uint64_t begin, std::uint64_t end);
 
  private:
+  using ByStart = std::map<std::pair<const Driver*, CUdeviceptr>, Loan>;
+
   // Shared by all devices, so never held while an allocator is called or destroyed.
-  std::mutex mutex_;
-  std::map<std::pair<const Driver*, CUdeviceptr>, Loan> loans_;
+  SpinLock mutex_;
+  ByStart loans_;
+  ByStart::node_type spare_;  // of the last loan that ended, so that the next needs no malloc
   std::atomic<std::uint64_t> count_ = 0;  // of all that were ever made
 };
 

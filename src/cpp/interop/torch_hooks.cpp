@@ -20,20 +20,25 @@ const torch::Native& Native() noexcept { return *torch::FindNative(); }
 
 void DeleteRaw(void* pointer) { Native().raw_delete(Native().self, pointer); }
 
-// Frees memory of either allocator.
-void DeleteAny(void* pointer) {
-  if (pointer == nullptr || InForkedChild() || FreeTensor(pointer)) return;
+void DeleteTorchs(void* pointer) {
+  if (pointer == nullptr || InForkedChild()) return;
   const torch::Deleter deleter = TorchUsage::Get().RemoveTensor(pointer);
   TorchPools::Get().FreeTensor(pointer, deleter != nullptr ? deleter : DeleteRaw);
 }
 
-// From now on it is freed through DeleteAny.
-void Adopt(DataPtr& memory, std::size_t counted_bytes, Escape why) {
+// Frees memory of either allocator.
+void DeleteAny(void* pointer) {
+  if (!FreeTensor(pointer)) DeleteTorchs(pointer);
+}
+
+// From now on it is freed through `deleter`.
+void Adopt(DataPtr& memory, std::size_t counted_bytes, Escape why,
+           torch::Deleter deleter = DeleteAny) {
   if (memory.data != nullptr) {
     TorchUsage::Get().AddTensor(TorchDriver(), memory.device.index, memory.data, counted_bytes,
                                 memory.owner.get_deleter(), why);
   }
-  memory.owner.get_deleter() = DeleteAny;
+  memory.owner.get_deleter() = deleter;
 }
 
 // If nobody pays, it sets `why`.
@@ -55,7 +60,7 @@ DataPtr AllocateUncapped(FromTorch from_torch, std::size_t nbytes, Gpu gpu, CUst
   std::optional<RelaxedCapture> relaxed;
   if (TorchPools::Get().any_open()) relaxed.emplace();
   DataPtr memory = from_torch(nbytes, gpu, stream);
-  Adopt(memory, nbytes, why);
+  Adopt(memory, nbytes, why, DeleteTorchs);
   return memory;
 }
 
@@ -157,7 +162,10 @@ void* HookRawAlloc(void* self, std::size_t nbytes) {
 
 void HookRecordStream(void* self, const DataPtr& memory, torch::Stream stream) {
   if (memory.data == nullptr || RecordTensor(memory.data, torch::HandleOf(stream))) return;
-  if (memory.owner.get_deleter() != DeleteAny) return Native().record_stream(self, memory, stream);
+  if (const torch::Deleter deleter = memory.owner.get_deleter();
+      deleter != DeleteAny && deleter != DeleteTorchs) {
+    return Native().record_stream(self, memory, stream);
+  }
   TorchPools::Get().RecordTensor(memory.data, memory.device,
                                  TorchUsage::Get().FindTensor(memory.data), stream);
 }

@@ -50,6 +50,7 @@ struct Pieces {
   bool has_allocator = false;
   std::vector<void*> table;  // the caching allocator's, from its head
 
+  Gpu (*count_gpus)() = nullptr;
   Gpu (*current_gpu)() = nullptr;
   Stream (*current_stream)(Gpu) = nullptr;
   CUstream (*handle_of)(const Stream*) = nullptr;
@@ -168,6 +169,7 @@ bool RefusesPoolMethodsAt(Pieces& pieces, std::span<void* const> table, std::siz
 }
 
 bool FindHelpers(Pieces& pieces) {
+  FindFunction(pieces.count_gpus, "_ZN3c104cuda12device_countEv");
   return FindFunction(pieces.current_gpu, "_ZN3c104cuda14current_deviceEv") &&
          FindFunction(pieces.current_stream, "_ZN3c104cuda20getCurrentCUDAStreamEa") &&
          FindFunction(pieces.handle_of, "_ZNK3c104cuda10CUDAStream6streamEv") &&
@@ -276,7 +278,12 @@ void Replace(const Methods& hooks) {
   std::atomic_ref(*static_cast<void***>(pieces.native.self)).store(table.data() + kTableHead);
 }
 
-Gpu CurrentGpu() { return GetPieces().current_gpu(); }
+Gpu CurrentGpu() {
+  const Pieces& pieces = GetPieces();
+  // It spares each allocation a call to CUDA's runtime.
+  static const bool is_alone = pieces.count_gpus != nullptr && pieces.count_gpus() == 1;
+  return is_alone ? Gpu{0} : pieces.current_gpu();
+}
 
 CUstream CurrentStream(Gpu gpu) { return HandleOf(GetPieces().current_stream(gpu)); }
 

@@ -35,8 +35,8 @@ void TorchUsage::SetLimit(const Driver& driver, int gpu, std::size_t limit_bytes
   has_limit_ = true;
 }
 
-TorchUsage::Charge TorchUsage::Add(const Driver& driver, int gpu, Account* device,
-                                   std::size_t nbytes, bool is_segment) {
+Charge TorchUsage::Add(const Driver& driver, int gpu, Account* device, std::size_t nbytes,
+                       bool is_segment) {
   const std::lock_guard lock(mutex_);
   const Escape why = device == nullptr ? Escape::kNobodysStream : Escape::kNone;
   return AddLocked(driver, gpu,
@@ -51,7 +51,8 @@ void TorchUsage::Remove(const Charge& charge) noexcept {
 void TorchUsage::AddTensor(const Driver& driver, int gpu, void* pointer, std::size_t nbytes,
                            Deleter deleter, Escape why) {
   const std::lock_guard lock(mutex_);
-  Tensor& tensor = tensors_[pointer];
+  if (spare_) spare_.key() = pointer;
+  Tensor& tensor = spare_ ? tensors_.insert(std::move(spare_)).position->second : tensors_[pointer];
   RemoveLocked(tensor.charge);  // of an earlier one that PyTorch freed behind our back
   tensor = {nbytes == 0 ? Charge{} : AddLocked(driver, gpu, {.nbytes = nbytes, .escape = why}),
             deleter};
@@ -65,10 +66,11 @@ TorchUsage::Deleter TorchUsage::FindTensor(void* pointer) {
 
 TorchUsage::Deleter TorchUsage::RemoveTensor(void* pointer) noexcept {
   const std::lock_guard lock(mutex_);
-  const auto tensor = tensors_.extract(pointer);
-  if (tensor.empty()) return nullptr;
-  RemoveLocked(tensor.mapped().charge);
-  return tensor.mapped().deleter;
+  spare_ = tensors_.extract(pointer);
+  if (spare_.empty()) return nullptr;
+  const Tensor tensor = std::exchange(spare_.mapped(), {});
+  RemoveLocked(tensor.charge);
+  return tensor.deleter;
 }
 
 std::shared_ptr<void> TorchUsage::NoteEscape(const Driver& driver, int gpu, std::size_t nbytes) {
@@ -85,7 +87,7 @@ std::shared_ptr<void> TorchUsage::NoteEscape(const Driver& driver, int gpu, std:
           }};
 }
 
-TorchUsage::Charge TorchUsage::AddLocked(const Driver& driver, int gpu, Charge charge) {
+Charge TorchUsage::AddLocked(const Driver& driver, int gpu, Charge charge) {
   constexpr std::size_t kAlignment = 512;  // both allocators pad to it
   GpuUsage& usage = gpus_[{&driver, gpu}];
   charge.gpu = &usage;

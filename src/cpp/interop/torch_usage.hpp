@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "driver/driver.hpp"
+#include "memory/spin_lock.hpp"
 
 namespace gpustream {
 
@@ -57,20 +58,20 @@ struct GpuUsage {
   std::array<Escaped, static_cast<std::size_t>(Escape::kNone)> escaped;
 };
 
+// An amount that is counted somewhere, and is handed back to stop that.
+struct Charge {
+  GpuUsage* gpu = nullptr;
+  Account* device = nullptr;  // null if it is uncapped
+  std::size_t nbytes = 0;
+  bool is_segment = false;
+  Escape escape = Escape::kNone;
+};
+
 class TorchUsage {
  public:
   using Deleter = void (*)(void*);
   // Called under a lock, from any thread.
   using EscapeHandler = void (*)(int gpu, std::size_t nbytes, Escape why) noexcept;
-
-  // An amount that is counted somewhere, and is handed back to stop that.
-  struct Charge {
-    GpuUsage* gpu = nullptr;
-    Account* device = nullptr;  // null if it is uncapped
-    std::size_t nbytes = 0;
-    bool is_segment = false;
-    Escape escape = Escape::kNone;
-  };
 
   static constexpr std::size_t kEscapeWorthAWarning = std::size_t{64} << 20;
 
@@ -105,16 +106,19 @@ class TorchUsage {
  private:
   struct Tensor {
     Charge charge;
-    Deleter deleter = nullptr;
+    Deleter deleter;
   };
+
+  using Tensors = std::unordered_map<void*, Tensor>;
 
   Charge AddLocked(const Driver& driver, int gpu, Charge charge);
   static void RemoveLocked(const Charge& charge) noexcept;
   void AddEscape(GpuUsage& usage, int gpu, std::size_t nbytes, Escape why) const noexcept;
 
-  std::mutex mutex_;  // held for a few additions, and never while anything else is called
+  SpinLock mutex_;  // held for a few additions, and never while anything else is called
   std::map<std::pair<const Driver*, int>, GpuUsage> gpus_;  // never erased from
-  std::unordered_map<void*, Tensor> tensors_;
+  Tensors tensors_;
+  Tensors::node_type spare_;  // of the last tensor that went, so that the next needs no malloc
   std::atomic<bool> has_limit_ = false;
   std::atomic<EscapeHandler> on_escape_ = nullptr;
 };
