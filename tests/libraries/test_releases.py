@@ -57,6 +57,16 @@ def test_a_missing_function_costs_its_feature_and_not_the_others():
 
 
 @in_own_process
+def test_streams_are_switched_without_the_private_functions():
+    import torch
+
+    install()
+    private._FUNCTIONS["get_stream"] = ("_C._gone",)
+    assert_the_cap_holds(torch, torch.OutOfMemoryError)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+@in_own_process
 def test_without_hooks_the_pools_warning_says_what_can_abort():
     import torch
 

@@ -60,9 +60,19 @@ void LogEscape(int gpu, std::size_t nbytes, Escape why) noexcept {
   CleanUp([] { std::thread(RunDeferredLater).detach(); });
 }
 
+py::object NoteEscape(const Driver& driver, int gpu, std::size_t nbytes) {
+  using Count = std::shared_ptr<void>;
+  Count count = TorchUsage::Get().NoteEscape(driver, gpu, nbytes);
+  if (!count) return py::none();
+  RunDeferred();
+  return py::capsule(new Count(std::move(count)), [](void* it) { delete static_cast<Count*>(it); });
+}
+
 }  // namespace
 
-void BindEscapes() {
+void BindEscapes(py::module_& module) {
+  module.def("note_escape", NoteEscape, py::arg("driver"), py::arg("gpu"), py::arg("nbytes"),
+             "Count an uncapped array for as long as the result lives.");
   TorchUsage::Get().SetEscapeHandler(LogEscape);
   py::module_::import("atexit").attr("register")(py::cpp_function([] {
     if (InForkedChild()) return;

@@ -130,15 +130,6 @@ py::int_ SumLoans(py::handle self, py::handle begin, py::handle end) {
                                end.cast<std::uint64_t>());
 }
 
-py::object NoteEscape(py::handle self, py::handle gpu, py::handle nbytes) {
-  using Count = std::shared_ptr<void>;
-  Count count = TorchUsage::Get().NoteEscape(TenantOf(self)->gpu().driver(), gpu.cast<int>(),
-                                             nbytes.cast<std::size_t>());
-  if (!count) return py::none();
-  RunDeferred();
-  return py::capsule(new Count(std::move(count)), [](void* it) { delete static_cast<Count*>(it); });
-}
-
 void BeginWatch(py::handle /*self*/) { ++TorchUsage::Get().open_blocks; }
 
 void EndWatch(py::handle /*self*/) {
@@ -191,8 +182,6 @@ void BindInterop(py::module_& module) {
                              "False unless `address` is in an array that any device lent."),
            Method<SumLoans>("sum_loans($self, begin, end)\n--\n\n"
                             "The bytes of live arrays made between two values of count_loans()."),
-           Method<NoteEscape>("note_escape($self, gpu, nbytes)\n--\n\n"
-                              "Count an uncapped array for as long as the result lives."),
            Method<BeginWatch>("begin_watch($self)\n--\n\n"
                               "A block is open, so PyTorch's uncapped tensors count too."),
            Method<EndWatch>("end_watch($self)\n--\n\n"),

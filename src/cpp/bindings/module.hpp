@@ -20,7 +20,7 @@ void BindTracing(py::module_& module);
 void BindProbe(py::module_& module);
 void BindInterop(py::module_& module);
 void BindTorch(py::module_& module);
-void BindEscapes();
+void BindEscapes(py::module_& module);
 void BindBench(py::module_& module);
 void BindHost(py::module_& module);
 

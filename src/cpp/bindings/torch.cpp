@@ -123,7 +123,7 @@ void CallWithoutOwnGil(void (*call)(void*), void* argument) {
 void BindTorch(py::module_& module) {
   using Released = py::call_guard<BrieflyWithoutGil>;
   gil_releaser = CallWithoutOwnGil;
-  BindEscapes();
+  BindEscapes(module);
   module.def("set_torch_driver", SetTorchDriver, "driver"_a);
   module.def("inspect_torch", torch::Inspect, "release"_a, "hidden"_a);
   module.def("hook_torch", HookTorch, "installed"_a);

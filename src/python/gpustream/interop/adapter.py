@@ -27,8 +27,11 @@ class Adapter(Protocol):
     def has_cuda(self, library: Any, /) -> bool:
         """Whether this build of the library is for CUDA."""
 
-    def bind(self, library: Any, block: Block, /) -> _AnyStream:
-        """Put this thread's work on the block's stream, and return its former one on that GPU."""
+    def bind(self, library: Any, block: Block, /) -> None:
+        """Until the block ends, put this thread's work on its stream and under its cap."""
+
+    def current_stream(self, library: Any, gpu: int, /) -> Any:
+        """This thread's, on that GPU."""
 
     def watch(self, library: Any, block: Block, pays: bool, /) -> None:
         """Until the block ends, follow all threads' memory on streams of no device.

@@ -12,6 +12,7 @@ from gpustream.errors import OutOfMemoryError
 from gpustream.interop import captures, cupy_graphs, garbage
 from gpustream.interop.adapter import record_lent, refuse_simulated, release_of, warn_too_old
 from gpustream.interop.streams import with_protocol
+from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of
 
 if TYPE_CHECKING:
@@ -20,7 +21,16 @@ if TYPE_CHECKING:
 
     _Owner = Buffer | captures.Piece
 
-__all__ = ["MODULE", "bind", "find_stream", "has_cuda", "record_use", "wait", "watch"]
+__all__ = [
+    "MODULE",
+    "bind",
+    "current_stream",
+    "find_stream",
+    "has_cuda",
+    "record_use",
+    "wait",
+    "watch",
+]
 
 MODULE = "cupy"
 _SPARSE_PARTS = ("data", "indices", "indptr", "row", "col", "offsets")
@@ -31,9 +41,9 @@ class _Watch:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        # Other threads read these two without the lock, so they are replaced and never changed.
-        self._blocks: list[Block] = []
-        self._defaults: list[Block] = []
+        self._blocks = 0
+        self._driver: Any = None
+        self._defaults: list[Block] = []  # other threads read it without the lock
         self._outer: Any = None
         self._hook: Any = None
         self._counts: list[object] = []  # of arrays whose end cannot be seen
@@ -41,17 +51,19 @@ class _Watch:
     def add(self, cupy: Any, block: Block, pays: bool) -> None:
         with self._lock:
             if not self._blocks:
+                self._driver = block.resources.card.driver
                 _outside_blocks(cupy, self._put_hook)
-            self._blocks = [*self._blocks, block]
+            self._blocks += 1
             if pays:
                 self._defaults = [*self._defaults, block]
 
-    def remove(self, cupy: Any, block: Block) -> None:
+    def remove(self, cupy: Any, block: Block, pays: bool) -> None:
         with self._lock:
-            self._blocks = [each for each in self._blocks if each is not block]
-            self._defaults = [each for each in self._defaults if each is not block]
+            self._blocks -= 1
+            if pays:
+                self._defaults = [each for each in self._defaults if each is not block]
             if not self._blocks:
-                self._counts = []
+                self._counts.clear()
                 _outside_blocks(cupy, self._remove_hook)
 
     def payer_of(self, gpu: int, stream: _AnyStream) -> VirtualDevice | None:
@@ -77,8 +89,8 @@ class _Watch:
             stream = with_protocol(cupy.cuda.get_current_stream(gpu))
             if (payer := self.payer_of(gpu, stream)) is not None:
                 return _allocate_by_default(cupy, payer, nbytes, stream)
-        pointer, blocks = outer(nbytes), self._blocks
-        if blocks and nbytes and (count := blocks[0].resources.lender.note_escape(gpu, nbytes)):
+        pointer = outer(nbytes)
+        if self._blocks and nbytes and (count := core.note_escape(self._driver, gpu, nbytes)):
             try:
                 pointer.mem.gpustream_count = count
             except AttributeError:  # only a pool's memory takes one
@@ -93,7 +105,7 @@ def has_cuda(cupy: Any) -> bool:
     return not cupy.cuda.runtime.is_hip
 
 
-def bind(cupy: Any, block: Block) -> _AnyStream:
+def bind(cupy: Any, block: Block) -> None:
     _prepare(cupy)
     device, stream = block.device, block.stream
     cuda, gpu = cupy.cuda, device.gpu
@@ -101,8 +113,7 @@ def bind(cupy: Any, block: Block) -> _AnyStream:
     # Device.use(), a Stream.use() or torch.cuda.set_device(). So both are put back by hand.
     block.on_exit(cuda.runtime.setDevice, cuda.runtime.getDevice())
     block.enter(cuda.Device(gpu))  # first: a wrapped stream belongs to the current device
-    outer_stream: Any = cuda.get_current_stream()
-    block.on_exit(outer_stream.use)
+    block.on_exit(cuda.get_current_stream().use)
     wrapped = wrap_stream(cupy, stream, gpu)
     block.enter(wrapped)
     outer_allocator = cuda.get_allocator()
@@ -119,15 +130,17 @@ def bind(cupy: Any, block: Block) -> _AnyStream:
         return allocate(cupy, device, nbytes, other)
 
     block.enter(cuda.using_allocator(hook))
-    outer: _AnyStream = outer_stream
-    return outer
+
+
+def current_stream(cupy: Any, gpu: int) -> Any:
+    return cupy.cuda.get_current_stream(gpu)
 
 
 def watch(cupy: Any, block: Block, pays: bool) -> None:
     if pays:
         _prepare(cupy)
     _watch.add(cupy, block, pays)
-    block.on_exit(_watch.remove, cupy, block)
+    block.on_exit(_watch.remove, cupy, block, pays)
 
 
 def wait(cupy: Any, device: VirtualDevice, stream: Stream, work: Any) -> bool:

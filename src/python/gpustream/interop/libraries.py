@@ -16,10 +16,26 @@ _ALL: list[Adapter] = [cupy, torch]
 ADAPTERS = {adapter.MODULE: adapter for adapter in _ALL}
 PASSED_OVER.update(ADAPTERS)
 
+_Libraries = list[tuple[Adapter, ModuleType]]
+_surveys: dict[tuple[ModuleType | None, ...], tuple[_Libraries, _Libraries]] = {}
 
-def imported() -> list[tuple[Adapter, ModuleType]]:
+
+def imported() -> _Libraries:
     """Each library that the program has imported, after its adapter."""
     return [(each, library) for each in _ALL if (library := sys.modules.get(each.MODULE))]
+
+
+def survey() -> tuple[_Libraries, _Libraries]:
+    """Those that are wholly imported, and those of them that were built for CUDA."""
+    modules = tuple(map(sys.modules.get, ADAPTERS))
+    if (known := _surveys.get(modules)) is not None:
+        return known
+    present = [(each, library) for each, library in zip(_ALL, modules, strict=True) if library]
+    whole = [each for each in present if not is_half_imported(each[1])]
+    result = whole, [each for each in whole if each[0].has_cuda(each[1])]
+    if whole == present:
+        _surveys[modules] = result
+    return result
 
 
 def is_half_imported(library: ModuleType) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from gpustream.errors import ConfigError, ConflictError
 from gpustream.interop.adapter import Adapter, refuse_simulated
 from gpustream.interop.blocks import Block, claim_default, this_thread
-from gpustream.interop.libraries import ADAPTERS, imported, is_half_imported
+from gpustream.interop.libraries import ADAPTERS, imported, is_half_imported, survey
 from gpustream.interop.streams import LEGACY_STREAM, StreamHandle, with_protocol
 from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of
@@ -64,13 +64,12 @@ class Scope:
                 adapter.watch(library, block, self._default)
             if self._after is not None:
                 _wait(block, self._after)
-            outer_streams = []
-            for adapter, library in self._named or watched:
-                outer_streams.append(adapter.bind(library, block))
-            if self._join:
-                outer_streams += [enclosing.stream for enclosing in this_thread.blocks[-1:]]
-                for outer in outer_streams or [StreamHandle(LEGACY_STREAM)]:
-                    block.on_exit(core.join_streams, with_protocol(outer), block.stream)
+            bound = self._named or watched
+            outer_streams = _current_streams(block, bound) if self._join else ()
+            for adapter, library in bound:
+                adapter.bind(library, block)
+            for outer in outer_streams:
+                block.on_exit(core.join_streams, with_protocol(outer), block.stream)
         except BaseException:
             block.undo()
             raise
@@ -115,19 +114,19 @@ class Scope:
 
 
 def _imported_libraries(block: Block) -> list[_Library]:
-    found = [each for each in imported() if not is_half_imported(each[1])]
-    simulated = block.resources.card.description.simulated
-    if len(found) < len(ADAPTERS) and not simulated:
-        block.on_exit(_warn_of_late_imports, block.device, found)
-    if found and simulated:
+    found, for_cuda = survey()
+    if not block.resources.card.description.simulated:
+        if len(found) < len(ADAPTERS):
+            block.on_exit(_warn_of_late_imports, block.device, found)
+        return for_cuda
+    if found:
         names = " and ".join(adapter.MODULE for adapter, _ in found)
         warnings.warn(
             f"{block.device.name} is simulated, so use() leaves {names} alone",
             RuntimeWarning,
             stacklevel=3,
         )
-        return []
-    return [each for each in found if each[0].has_cuda(each[1])]
+    return []
 
 
 def _warn_of_late_imports(device: VirtualDevice, at_entry: Sequence[_Library]) -> None:
@@ -140,6 +139,12 @@ def _warn_of_late_imports(device: VirtualDevice, at_entry: Sequence[_Library]) -
             name,
             device.name,
         )
+
+
+def _current_streams(block: Block, libraries: Sequence[_Library]) -> list[object]:
+    streams = [adapter.current_stream(library, block.device.gpu) for adapter, library in libraries]
+    streams += [enclosing.stream for enclosing in this_thread.blocks[-1:]]
+    return streams or [StreamHandle(LEGACY_STREAM)]
 
 
 def _become_default(block: Block) -> None:
@@ -169,7 +174,9 @@ def _checked(libraries: Sequence[str]) -> Sequence[str]:
 
 def _import_named(name: str, device: VirtualDevice) -> _Library:
     refuse_simulated(device, name)
-    library = importlib.import_module(name)
+    library = sys.modules.get(name)
+    if library is None or is_half_imported(library):
+        library = importlib.import_module(name)
     if not ADAPTERS[name].has_cuda(library):
         raise ConfigError(f"{name} {library.__version__} was built without CUDA")
     return ADAPTERS[name], library

@@ -20,7 +20,16 @@ if TYPE_CHECKING:
     from gpustream._core import Stream, _AnyStream
     from gpustream.interop.blocks import Block
 
-__all__ = ["MODULE", "bind", "find_stream", "has_cuda", "record_use", "wait", "watch"]
+__all__ = [
+    "MODULE",
+    "bind",
+    "current_stream",
+    "find_stream",
+    "has_cuda",
+    "record_use",
+    "wait",
+    "watch",
+]
 
 MODULE = "torch"
 _INSTALL = "Call gpustream.interop.torch.install() before PyTorch starts CUDA"
@@ -29,24 +38,28 @@ _pools = keep_for_good(Pools())
 _warned = False
 
 
-def bind(torch: Any, block: Block) -> _AnyStream:
+def bind(torch: Any, block: Block) -> None:
     installed = is_installed()
     if not installed:
         _prepare_for_pools(torch)
     cuda, gpu, lender = torch.cuda, block.device.gpu, block.resources.lender
-    outer_stream: _AnyStream = cuda.current_stream(gpu)
     if cuda.current_device() != gpu:
         block.enter(cuda.device(gpu))  # unlike set_device, it leaves no context on the outer GPU
     allocator.follow_configured_fraction(torch, gpu)
-    block.on_exit(cuda.set_stream, outer_stream)  # which also makes its GPU current
-    cuda.set_stream(_stream_with_handle(torch, block.stream.__cuda_stream__()[1], gpu))
+    get_stream, set_stream = private.stream_switch(torch)
+    block.on_exit(set_stream, *get_stream(gpu))  # which also makes its GPU current
+    stream = _stream_with_handle(torch, block.stream.__cuda_stream__()[1], gpu)
+    set_stream(stream.stream_id, gpu, stream.device_type)
     lender.enter_torch(block.stream)
     block.on_exit(lender.leave_torch)
     if not installed:
         block.enter(_pools.use(torch, block.device, lambda: allocator.new_pool(torch)))
         # A pool routes one thread, so backward() has to run in this one.
         block.enter(torch.autograd.set_multithreading_enabled(False))
-    return outer_stream
+
+
+def current_stream(torch: Any, gpu: int) -> Any:
+    return torch.cuda.current_stream(gpu)
 
 
 def watch(torch: Any, block: Block, pays: bool) -> None:

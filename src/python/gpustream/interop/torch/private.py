@@ -6,6 +6,7 @@ used. A release that lacks one loses what `LOST` says, and `install()` warns.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -38,6 +39,9 @@ _FUNCTIONS = {
     "share": ("UntypedStorage._share_cuda_",),
     "change_allocator": ("_C._cuda_changeCurrentAllocator",),
     "enter_pool": ("cuda.memory._cuda_beginAllocateCurrentThreadToPool",),
+    # `stream_switch` does without these.
+    "get_stream": ("_C._cuda_getCurrentStream",),
+    "set_stream": ("_C._cuda_setStream",),
     # Only `gpustream run` needs these.
     "start": ("_C._cuda_init",),
     "set_device": ("_C._cuda_setDevice",),
@@ -89,6 +93,27 @@ def wrap(torch: Any, piece: str, wrapper: Callable[..., Any]) -> bool:
 def unwrapped(torch: Any, piece: str) -> Any:
     """A piece's first function as PyTorch made it, or None. Calling it does not start CUDA."""
     return inspect.unwrap(_find(torch, _FUNCTIONS[piece][0]))
+
+
+@functools.cache
+def stream_switch(torch: Any) -> tuple[Callable[[int], Any], Callable[[int, int, int], None]]:
+    """To get a GPU's current stream and to set one, as its `stream_id`, GPU and `device_type`.
+
+    The public functions make a Stream each time, which is half of what a block would cost.
+    """
+
+    def get_slowly(gpu: int) -> tuple[int, int, int]:
+        return (stream := torch.cuda.current_stream(gpu)).stream_id, gpu, stream.device_type
+
+    def set_slowly(stream_id: int, gpu: int, kind: int) -> None:
+        torch.cuda.set_stream(torch.Stream(stream_id, gpu, kind))
+
+    get, put = unwrapped(torch, "get_stream"), unwrapped(torch, "set_stream")
+    with contextlib.suppress(TypeError):
+        if get(gpu := torch.cuda.current_device()) == (current := get_slowly(gpu)):
+            put(*current)
+            return get, put
+    return get_slowly, set_slowly
 
 
 def report_totals(torch: Any, gpu_count: int, total_bytes_of: Callable[[int], int]) -> None:
