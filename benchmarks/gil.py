@@ -2,8 +2,9 @@
 
     python benchmarks/gil.py [--rounds N]        # and again under python3.14t
 
-The driver is the simulator, so every figure is the host's time and none is a GPU's. On a
-free-threaded build the exit code is 1 if the p99 beside a busy thread is over 1.5 times that alone.
+The driver is the simulator, so every figure is the host's time and none is a GPU's. The exit code
+is 1 if the p99 beside a busy thread is over 1.5 times that alone on a free-threaded build, or if,
+with the GIL, a thread that calls pace() costs more than a short switch interval leaves.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ from gpustream import Runtime, Slice, VirtualDevice
 TARGET_RATIO = 1.5
 REQUESTS, GAP_S = 200, 0.002
 SHORT_SWITCH_INTERVAL_S = 0.0002
+PACING = "a busy thread in pace()"
+SWITCHING = f"a busy thread, switch interval {SHORT_SWITCH_INTERVAL_S * 1e3:g} ms"
 Neighbour = Callable[[], contextlib.AbstractContextManager[object]]
 
 
@@ -83,18 +86,19 @@ def busy_process() -> Iterator[None]:
             process.kill()
 
 
-def requests_beside_neighbours(runtime: Runtime, has_gil: bool, round_count: int) -> float:
-    """Returns the ratio of the p99 beside a busy thread to that alone."""
+def requests_beside_neighbours(
+    runtime: Runtime, has_gil: bool, round_count: int
+) -> dict[str, float]:
+    """Returns the p99 beside each."""
     serve, batch = runtime
     neighbours: dict[str, Neighbour] = {
         "alone": contextlib.nullcontext,
         "a busy process": busy_process,
         "a busy thread": busy_thread,
-        "a busy thread in pace()": lambda: busy_thread(batch.pace),
+        PACING: lambda: busy_thread(batch.pace),
     }
     if has_gil:
-        name = f"a busy thread, switch interval {SHORT_SWITCH_INTERVAL_S * 1e3:g} ms"
-        neighbours[name] = lambda: busy_thread(switch_interval_s=SHORT_SWITCH_INTERVAL_S)
+        neighbours[SWITCHING] = lambda: busy_thread(switch_interval_s=SHORT_SWITCH_INTERVAL_S)
     rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in neighbours}
     for _ in range(round_count):
         for name, neighbour in neighbours.items():
@@ -106,7 +110,7 @@ def requests_beside_neighbours(runtime: Runtime, has_gil: bool, round_count: int
     for name, figures in rounds.items():
         p50, p99s[name] = map(statistics.median, zip(*figures, strict=True))
         print(f"{name:<42}{p50:9.0f}{p99s[name]:9.0f}{p99s[name] / p99s['alone']:16.2f}")
-    return p99s["a busy thread"] / p99s["alone"]
+    return p99s
 
 
 async def wake_delays(runtime: Runtime, work_s: float) -> list[float]:
@@ -171,13 +175,15 @@ def main() -> int:
     with Runtime([Slice("64MiB", priority="high"), Slice("64MiB")], simulate="t4") as runtime:
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         print(f"Python {sys.version.split()[0]}, {'with' if has_gil else 'without'} the GIL")
-        ratio = requests_beside_neighbours(runtime, has_gil, round_count)
+        p99s = requests_beside_neighbours(runtime, has_gil, round_count)
         asyncio.run(awaiting(runtime))
     # By the build, so that an import that switches the GIL back on misses the target.
-    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
-        return 0
-    print(f"\ntarget: {TARGET_RATIO} x; {ratio:.2f} {'MISSED' if ratio > TARGET_RATIO else 'ok'}")
-    return int(ratio > TARGET_RATIO)
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        ratio, target = p99s["a busy thread"] / p99s["alone"], TARGET_RATIO
+    else:
+        ratio, target = p99s[PACING] / p99s[SWITCHING], 1
+    print(f"\ntarget: {target} x; {ratio:.2f} {'MISSED' if ratio > target else 'ok'}")
+    return int(ratio > target)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "bindings/module.hpp"
 
@@ -20,6 +22,11 @@ std::atomic<int> batches_running{0};
 thread_local int batches_running_here = 0;
 std::atomic<bool> exiting{false};
 unsigned long main_thread = 0;
+
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::microseconds kLeastWakeCall{1};
+constexpr std::chrono::microseconds kTimeToWake{100};
+thread_local Clock::time_point own_turn_ends;
 
 void CheckSignals() {
   // Python runs signal handlers in the main thread alone.
@@ -42,6 +49,29 @@ int RaisePending(void* error) {
 }  // namespace
 
 WithoutGil::WithoutGil() noexcept : interrupts_(CheckSignals) {}
+
+HandingGilOver::HandingGilOver() noexcept {
+  if constexpr (!kHasGil) {
+    released_.emplace();
+    return;
+  }
+  // Nothing says whether a thread waits, but waking one takes a system call, which shows.
+  const Clock::time_point earlier = Clock::now();
+  const Clock::time_point start = Clock::now();
+  released_.emplace();
+  const bool woke_one = Clock::now() - start > kLeastWakeCall + 2 * (start - earlier);
+  handed_over_ = woke_one && start >= own_turn_ends;
+  if (handed_over_) std::this_thread::sleep_for(kTimeToWake);
+}
+
+HandingGilOver::~HandingGilOver() {
+  if (!handed_over_) return;
+  // The other thread may be a busy one, so this one's turn is as long as that one's was.
+  const Clock::time_point asked = Clock::now();
+  released_.reset();
+  const Clock::time_point back = Clock::now();
+  own_turn_ends = back + (back - asked);
+}
 
 void ParkThread() noexcept {
   for (;;) pause();
@@ -92,6 +122,8 @@ bool IsDeferredRunningElsewhere() noexcept {
   const int running = batches_running;
   return running > 0 && running > batches_running_here;
 }
+
+bool IsDeferredRunningHere() noexcept { return batches_running_here > 0; }
 
 std::shared_ptr<void> KeepAlive(py::handle object) {
   RunDeferred();

@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "stream/wait.hpp"
@@ -51,6 +52,21 @@ class WithoutGil {
   BrieflyWithoutGil released_;
 };
 
+// The same for a call that is made often and seldom waits. CPython lets a thread take the GIL
+// straight back, which restarts the switch interval of one that waits for it, so that one could
+// wait for good. This stays away until it has had its chance.
+class HandingGilOver {
+ public:
+  HandingGilOver() noexcept;
+  HandingGilOver(const HandingGilOver&) = delete;
+  HandingGilOver& operator=(const HandingGilOver&) = delete;
+  ~HandingGilOver();
+
+ private:
+  std::optional<WithoutGil> released_;
+  bool handed_over_ = false;
+};
+
 // Guards the few instructions that change a Python object's state. Where there is a GIL, that does
 // it. Under one, call no Python and no driver, and take no other lock.
 #ifdef Py_GIL_DISABLED
@@ -78,6 +94,7 @@ void Defer(std::function<void()> task) noexcept;
 void RunDeferred() noexcept;
 // Whether another thread has taken tasks and not yet finished them.
 bool IsDeferredRunningElsewhere() noexcept;
+bool IsDeferredRunningHere() noexcept;
 
 // A reference that may be dropped wherever Defer may be called.
 std::shared_ptr<void> KeepAlive(py::handle object);

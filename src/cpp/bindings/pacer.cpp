@@ -14,7 +14,7 @@ py::float_ Pace(py::handle self, py::handle depth, py::handle max_wait_s) {
   const Borrowed pacer = BorrowPacer(self);
   nanoseconds waited{};
   {
-    const WithoutGil released;
+    const HandingGilOver released;
     waited = pacer->Pace(steps, max_wait);
   }
   return Seconds(waited).count();
