@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "memory/allocator.hpp"
+#include "memory/census.hpp"
 #include "memory/waiter.hpp"
 #include "watched_driver.hpp"
 
@@ -127,10 +128,14 @@ class Machine {
   struct Device {
     std::optional<Allocator> allocator;
     std::size_t limit = 0;
+    std::size_t highest_limit = 0;
     bool grow = false;
     bool has_lent = false;
 
     std::size_t capacity() const { return RoundDown(limit, kGranule); }
+    std::size_t SurplusAllowed(std::size_t page_bytes) const {
+      return has_lent ? std::max(highest_limit, limit) - capacity() + page_bytes : 0;
+    }
   };
 
   struct Live {
@@ -277,6 +282,16 @@ class Machine {
     });
   }
 
+  // As another thread would. If it waited for the lock, it would wait for good.
+  void FreeUnderTheLock() {
+    for (int left = 2; left > 0 && !live_.empty(); --left, live_.pop_back()) {
+      Allocator& allocator = *live_.back().device->allocator;
+      Block* block = live_.back().allocation.block;
+      block->has_borrowed_uses ? allocator.FreeSoon(block) : allocator.Free(block);
+      ++tally_["frees during a resize"];
+    }
+  }
+
   bool IsOpen(const std::shared_ptr<GpuStream>& stream) const {
     return stream != capturing_ && std::ranges::count(streams_, stream) > 0;
   }
@@ -325,18 +340,27 @@ class Machine {
     std::array limits{RandomLimit(), RandomLimit()};
     const std::size_t sum = devices_[0].limit + devices_[1].limit;
     if (OneIn(2) && limits[0] < sum) limits[1] = sum - limits[0];
+    const bool fits = Pinned(devices_[0]) <= RoundDown(limits[0], kGranule) &&
+                      Pinned(devices_[1]) <= RoundDown(limits[1], kGranule);
+    Watch::on_next_page = [this] { FreeUnderTheLock(); };
     const auto refusal = Ask(true, [&] {
       Allocator::SetLimits(
           {{{&*devices_[0].allocator, limits[0]}, {&*devices_[1].allocator, limits[1]}}});
     });
-    bool fits = true;
+    Watch::on_next_page = nullptr;
     for (int i = 0; i < 2; ++i) {
-      fits = fits && Pinned(devices_[i]) <= RoundDown(limits[i], kGranule);
+      devices_[i].highest_limit = std::max(devices_[i].highest_limit, devices_[i].limit);
       if (!refusal) devices_[i].limit = limits[i];
     }
-    const bool guarded = neighbour_ && refusal && refusal->find(" yet: ") != std::string::npos;
+    const bool guarded = neighbour_ && backing_ == Backing::kRegions && refusal &&
+                         refusal->find(" yet: ") != std::string::npos;
     Expect(!refusal || !fits || guarded || !Undisturbed(), refusal.value_or(""));
     ++tally_[refusal ? "refused resizes" : "resizes"];
+    tally_["shrinks past a held neighbour"] += neighbour_ && !refusal && Surplus() > 0 ? 1 : 0;
+  }
+
+  std::size_t Surplus() const {
+    return Census::Get().SumOnGpu(*context_, &Counters::surplus_bytes);
   }
 
   void HoldOrRelease() {
@@ -376,7 +400,10 @@ class Machine {
   }
 
   void CheckAccounts() {
-    std::size_t reserved = neighbour_ ? kGranule : 0;
+    std::size_t reserved = Surplus() + (neighbour_ ? kGranule : 0);
+    Expect(Surplus() <=
+               devices_[0].SurplusAllowed(page_bytes_) + devices_[1].SurplusAllowed(page_bytes_),
+           "resizing piles up pages");
     for (Device& device : devices_) {
       const MemoryStats stats = device.allocator->Stats();
       Expect(stats.limit_bytes == device.limit && stats.in_use_bytes == InUse(device));
@@ -414,7 +441,10 @@ class Machine {
       Expect(!refusal, "the whole limit: " + refusal.value_or(""));
       Use(whole, stream);
       live_.push_back(whole);
-      FreeAt(0);
+      LendAndSlip();
+      if (!live_.empty()) FreeAt(0);
+      Resize();
+      CheckAccounts();
       tally_["page moves"] += device.allocator->Stats().remaps;
     }
     Calm();
@@ -465,9 +495,10 @@ void TestTheAllocatorAgreesWithTheModel(const Host& host) {
     const std::string failure = Run(host, seed, Sabotage::kNone, tally);
     Expect(failure.empty(), failure);
   }
-  for (const char* outcome : {"bytes checked", "page moves", "waits on the host", "driver failures",
-                              "cap ran out", "card ran out", "trims", "resizes", "refused resizes",
-                              "blocks for graphs", "slips of a held neighbour"}) {
+  for (const char* outcome :
+       {"bytes checked", "page moves", "waits on the host", "driver failures", "cap ran out",
+        "card ran out", "trims", "resizes", "refused resizes", "blocks for graphs",
+        "slips of a held neighbour", "shrinks past a held neighbour", "frees during a resize"}) {
     std::printf("%10s %s\n", std::to_string(tally[outcome]).c_str(), outcome);
     Expect(tally[outcome] > 0, std::string("no run reached: ") + outcome);
   }
@@ -488,6 +519,7 @@ void TestARemovedWaitIsNoticed(const Host& host, Sabotage sabotage, const std::s
 int main(int count, char** arguments) {
   using namespace gpustream::test;
   gpustream::SetCleanupHandler([](const char* /*injected*/) noexcept {});
+  gpustream::Census::sweeps = false;
   return Main(count, arguments, [](const Host& host) {
     TestTheAllocatorAgreesWithTheModel(host);
     TestARemovedWaitIsNoticed(host, Sabotage::kStreamsDoNotWait, "wrong data");

@@ -25,6 +25,9 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
   ~Watch() { current_ = nullptr; }
 
+  // Runs inside the next call that makes a page, so under the heap's lock.
+  static inline std::function<void()> on_next_page;
+
   static const Driver& LoadDriver(const Host& host) {
     host_ = &host;
     return Driver::Load("");  // to dlopen, the program itself
@@ -35,6 +38,7 @@ class Watch {
     if (name == "cuStreamWaitEvent") *function = reinterpret_cast<void*>(StreamWaitEvent);
     if (name == "cuEventQuery") *function = reinterpret_cast<void*>(EventQuery);
     if (name == "cuStreamQuery") *function = reinterpret_cast<void*>(StreamQuery);
+    if (name == "cuMemCreate") *function = reinterpret_cast<void*>(MemCreate);
     return CUDA_SUCCESS;
   }
 
@@ -48,6 +52,12 @@ class Watch {
   static CUresult StreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     if (Has(Sabotage::kStreamsDoNotWait)) return CUDA_SUCCESS;
     return host_->driver.StreamWaitEvent.Try(stream, event, flags);
+  }
+
+  static CUresult MemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
+                            const CUmemAllocationProp* properties, unsigned long long flags) {
+    if (const auto step = std::exchange(on_next_page, nullptr)) step();
+    return host_->driver.MemCreate.Try(handle, size, properties, flags);
   }
 
   static CUresult StreamQuery(CUstream stream) {

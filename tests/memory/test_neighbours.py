@@ -1,10 +1,12 @@
 """One device's streams are held for good, and the other still finishes whatever it does."""
 
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from gpustream import ConflictError, Slice
+from gpustream import ConflictError, OutOfMemoryError, Slice
 from gpustream.runtime.simulator import Simulator
 from memory.raw_work import fill_unrecorded
 from support import MIB, contents, fresh_host, leaks
@@ -71,17 +73,101 @@ def test_pages_that_trim_left_are_used_before_new_ones(open_pair):
         assert serve.memory_stats()["reserved_bytes"] == 40 * MIB
 
 
-def test_shrinking_takes_other_pages_or_gives_up_until_the_work_has_run(open_pair):
-    serve, batch = runtime = open_pair()
+def device_mib(runtime):
+    return runtime.simulator.live_handles()["device_bytes"] // MIB
+
+
+def fill_the_card(runtime):
+    runtime.simulator.set_foreign_bytes(runtime.memory_stats()[0]["free_bytes"])
+
+
+@pytest.mark.parametrize("grow", [False, True])
+def test_shrinking_is_at_once_and_lent_pages_go_when_the_work_has_run(open_pair, grow):
+    serve, batch = runtime = open_pair(grow)
     buffer = lent(serve, 32 * MIB)
     with slipping(runtime, batch.stream, buffer):
         buffer.free()
-        runtime.set_memory_limits({serve: 32 * MIB})
-        with pytest.raises(ConflictError, match=r"cannot shrink to 8.00 MiB .* yet.*Try again"):
+        runtime.set_memory_limits({serve: 8 * MIB, batch: 64 * MIB})
+        assert serve.memory_stats()["reserved_bytes"] == 8 * MIB
+        assert device_mib(runtime) == 8 + 64 + 24
+        whole = serve.allocate(8 * MIB)
+        with pytest.raises(OutOfMemoryError, match="its cap ran out"):
+            serve.allocate(1)
+    deadline = time.monotonic() + 60
+    while device_mib(runtime) > 8 + 64:  # nobody calls the allocator
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    whole.fill(1)
+
+
+@pytest.mark.parametrize("grow", [False, True])
+def test_growing_again_takes_the_same_pages_back(open_pair, grow):
+    serve, batch = runtime = open_pair(grow)
+    buffer = lent(serve, 64 * MIB)
+    fill_the_card(runtime)
+    with slipping(runtime, batch.stream, buffer):
+        for _ in range(3):
+            buffer.free()
             runtime.set_memory_limits({serve: 8 * MIB})
-        assert serve.memory_stats()["reserved_bytes"] == 32 * MIB
-    runtime.set_memory_limits({serve: 8 * MIB})
-    serve.allocate(8 * MIB).fill(1)
+            runtime.set_memory_limits({serve: 64 * MIB})
+            buffer = lent(serve, 64 * MIB)
+            assert device_mib(runtime) == 64 + 8
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_device_that_needs_those_very_pages_waits_for_its_own_work(open_pair, calls):
+    """For longer than the second that other devices' work is given."""
+    serve, batch = runtime = open_pair()
+    buffer = lent(serve, 64 * MIB)
+    batch.allocate(8)
+    fill_the_card(runtime)
+    with ThreadPoolExecutor(1) as pool:
+        with slipping(runtime, batch.stream, buffer):
+            buffer.free()
+            if calls == 2:
+                runtime.set_memory_limits({serve: 8 * MIB})
+            resize = pool.submit(runtime.set_memory_limits, {serve: 8 * MIB, batch: 64 * MIB})
+            assert not wait([resize], timeout=1.2 if calls == 1 else 0.1).done
+        resize.result()
+    assert batch.memory_stats()["reserved_bytes"] == 64 * MIB
+
+
+def test_a_move_on_a_full_card_gives_up_on_a_third_device(open_simulated):
+    slices = [Slice(64 * MIB), Slice(8 * MIB), Slice(8 * MIB)]
+    giver, taker, third = runtime = open_simulated(slices, simulate=fresh_host())
+    buffer, move = lent(giver, 64 * MIB), {giver: 8 * MIB, taker: 64 * MIB}
+    fill_the_card(runtime)
+    with slipping(runtime, third.stream, buffer):
+        buffer.free()
+        with pytest.raises(ConflictError, match=r"cannot shrink to 8.00 MiB .* yet.*Try again"):
+            runtime.set_memory_limits(move)
+        assert giver.memory_stats()["reserved_bytes"] == 64 * MIB
+    runtime.set_memory_limits(move)
+    taker.allocate(64 * MIB).fill(1)
+
+
+def test_growth_that_could_never_fit_waits_for_nobody(open_pair):
+    serve, batch = runtime = open_pair()
+    buffer = lent(serve, 64 * MIB)
+    batch.allocate(8)
+    fill_the_card(runtime)
+    with slipping(runtime, batch.stream, buffer):
+        buffer.free()
+        with pytest.raises(OutOfMemoryError, match="the card ran out"):
+            runtime.set_memory_limits({serve: 8 * MIB, batch: 66 * MIB})
+
+
+def test_a_refusal_names_the_pages_that_are_on_their_way_back(open_simulated):
+    slices = [Slice(64 * MIB), Slice(64 * MIB, grow=True)]
+    giver, taker = runtime = open_simulated(slices, simulate=fresh_host())
+    buffer = lent(giver, 64 * MIB)
+    fill_the_card(runtime)
+    with slipping(runtime, taker.stream, buffer):
+        buffer.free()
+        runtime.set_memory_limits({giver: 8 * MIB})
+        with pytest.raises(OutOfMemoryError, match=r"shrunk give back 56.00 MiB"):
+            taker.allocate(56 * MIB)
+    taker.allocate(56 * MIB)
 
 
 def test_memory_that_a_neighbour_was_given_is_the_last_to_be_taken(open_pair):

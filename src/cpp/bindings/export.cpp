@@ -77,7 +77,6 @@ struct Export {
   std::vector<std::int64_t> strides;
   py::object pin;
 
-  // A free may wait for its heap. If it is put off, that falls to any tenant's thread.
   static void Delete(Managed* managed) {
     const std::unique_ptr<Export> exported(static_cast<Export*>(managed->owner));
     if (IsExiting() || !HoldsGil()) Defer([pin = exported->pin.release()] { pin.dec_ref(); });

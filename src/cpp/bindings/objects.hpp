@@ -80,7 +80,8 @@ struct Buffer {
     if (!allocator.TryFree(allocation.block)) [[unlikely]] {
       Block* block = allocation.block;
       const BrieflyWithoutGil released;
-      allocator.Free(block);
+      // A free that was put off runs on any tenant's thread.
+      IsDeferredRunningHere() ? allocator.FreeSoon(block) : allocator.Free(block);
     }
   }
   void EndLoan() const noexcept;

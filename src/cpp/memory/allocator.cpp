@@ -156,8 +156,16 @@ bool Allocator::TryFree(Block* block) noexcept {
 
 void Allocator::Free(Block* block) noexcept {
   if (InForkedChild() || heap_->IsEmpty(block)) return;
+  if (!block->has_borrowed_uses) return FreeSoon(block);
+  const std::lock_guard lock(heap_->lock);
+  heap_->Free(block);
+}
+
+void Allocator::FreeSoon(Block* block) noexcept {
+  if (InForkedChild() || heap_->IsEmpty(block)) return;
   Heap& heap = *heap_;
-  const std::lock_guard lock(heap.lock);
+  if (!heap.lock.lock_unless([&] { return heap.mailbox.Post(block); })) return;
+  const std::lock_guard lock(heap.lock, std::adopt_lock);
   heap.Free(block);
 }
 
@@ -204,6 +212,7 @@ std::size_t Allocator::ReleaseIdlePages(bool patient) {
     bool must_wait = false;
     {
       const PagesLock lock(*heap_);
+      heap_->ReleaseClearedSurplus();
       if (heap_->pages().growing()) {
         if (round == 0) heap_->WithdrawIdlePages();  // once: other threads may go on freeing
         released_bytes += heap_->ReleaseCleared();
@@ -257,7 +266,7 @@ std::size_t Allocator::granularity_bytes() const noexcept { return heap_->pages(
 Backing Allocator::backing() const noexcept { return heap_->pages().backing(); }
 
 std::size_t Allocator::ReservedOnGpu(const Context& context) {
-  return Census::Get().ReservedOnGpu(context);
+  return Census::Get().SumOnGpu(context, &Counters::reserved_bytes);
 }
 
 void Allocator::ThrowOutOfMemory(const std::string& action, Shortage shortage,
@@ -274,6 +283,11 @@ void Allocator::ThrowOutOfMemory(const std::string& action, Shortage shortage,
   } else if (shortage == Shortage::kCap &&
              request_bytes <= stats.limit_bytes - stats.in_use_bytes) {
     why = " A limit is rounded down to a multiple of " + SizeText(granularity_bytes()) + ".";
+  }
+  if (const std::size_t surplus = Census::Get().SumOnGpu(*context_, &Counters::surplus_bytes);
+      shortage == Shortage::kCard && surplus > 0) {
+    why = " Devices that have shrunk give back " + SizeText(surplus) +
+          " once the work that was queued then has run.";
   }
   std::string largest;
   for (const LiveBlock& block : LiveBlocks(kBlocksNamed)) {

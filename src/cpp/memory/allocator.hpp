@@ -93,8 +93,11 @@ class Allocator {
   void PrepareForCapture();
   // The same for Free: false means "call Free".
   bool TryFree(Block* block) noexcept;
-  // Never waits for queued work, but may for another thread's driver calls on this allocator.
+  // Never waits for queued work. It waits for another thread's driver calls on this allocator only
+  // if the block was used on a library's stream, which has to be marked while it is still there.
   void Free(Block* block) noexcept;
+  // For a free that comes late anyway. It does not even wait then.
+  void FreeSoon(Block* block) noexcept;
 
   // The block is used on `stream` too, until it is freed.
   void RecordStream(Block* block, const std::shared_ptr<GpuStream>& stream);
@@ -108,7 +111,8 @@ class Allocator {
   std::size_t Trim();
   // Releases all that is unused. Live blocks stay valid; allocating throws ClosedError.
   void Close();
-  // All or nothing.
+  // All or nothing. It waits for the devices' own work on freed blocks. Pages that other work may
+  // touch stop counting at once and go later, unless the card cannot do without them.
   static void SetLimits(std::span<const NewLimit> limits);
 
   // It takes no lock and makes no driver call.

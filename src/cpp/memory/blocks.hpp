@@ -47,6 +47,7 @@ struct alignas(64) Block {
   bool free = false;
   bool joined = false;             // a block may lie across its border with `before`
   bool has_uses = false;           // by other streams
+  bool has_borrowed_uses = false;  // by ones that may be gone once it is freed
   std::atomic<bool> lent = false;  // set without a lock
 
   std::size_t end() const noexcept { return address + size; }

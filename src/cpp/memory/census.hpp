@@ -1,10 +1,12 @@
-// The heaps of the process. Only opening, trimming, destruction and running out of memory come
-// here, and never with a heap's lock held.
+// The heaps of the process. Only opening, resizing, trimming, destruction and running out of
+// memory come here, and never with a heap's lock held.
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <vector>
 
 #include "memory/heap.hpp"
@@ -25,9 +27,15 @@ class Census {
   void Bury(std::unique_ptr<Heap> heap, Clearance clearance);
   void DestroyClearedOrphans() noexcept;
 
-  std::size_t ReservedOnGpu(const Context& context);
-  // Takes back the idle pages of the other growing heaps on its GPU. It does not wait.
+  std::size_t SumOnGpu(const Context& context, Counter Counters::* figure);
+  // Takes back the idle pages of the other growing heaps on its GPU. It waits for no work.
   void ReclaimFor(const Heap& heap);
+
+  // Returns whether any heap has surplus pages left.
+  bool ReleaseClearedSurplus();
+  // Has a thread go on doing that until none has.
+  void SweepInBackground() noexcept;
+  static inline bool sweeps = true;  // off in tests whose driver is for one thread
 
  private:
   struct Orphan {
@@ -35,10 +43,11 @@ class Census {
     Clearance clearance;
   };
 
-  std::mutex mutex_;
+  std::shared_mutex mutex_;  // shared, so that a slow visit to one heap holds up no other
   std::vector<Heap*> heaps_;
   std::mutex orphans_mutex_;
   std::list<Orphan> orphans_;
+  std::atomic<int> sweeps_asked_ = 0;
 };
 
 }  // namespace gpustream

@@ -31,6 +31,7 @@ struct Counters {
   Counter allocations;
   Counter remaps;
   Counter refusals;
+  Counter surplus_bytes;
 
   // The figures may be from moments apart, but keep their order: in use, reserved, peak.
   MemoryStats Read() const noexcept {

@@ -108,10 +108,12 @@ void Heap::set_limit(std::size_t limit_bytes) noexcept {
   counters_.limit_bytes.Set(limit_bytes);
   // Far above any card, and low enough that no sum of sizes overflows.
   pages_->set_limit(std::min(limit_bytes, std::size_t{1} << 60));
+  FitSurplus();
 }
 
 void Heap::Publish() noexcept {
   counters_.reserved_bytes.Set(pages_->reserved());
+  counters_.surplus_bytes.Set(pages_->surplus());
   counters_.peak_reserved_bytes.RaiseTo(pages_->reserved());
   if (const Aliases* aliases = pages_->aliases()) counters_.remaps.Set(aliases->remaps());
   if constexpr (kCheckInvariants) CheckInvariants();
@@ -120,7 +122,7 @@ void Heap::Publish() noexcept {
 void Heap::CheckInvariants() const noexcept {
   std::size_t mapped_bytes = 0;
   for (const auto& [address, page] : pages_->mapped()) mapped_bytes += page.size;
-  Invariant(mapped_bytes + pages_->spare_bytes() == pages_->reserved(),
+  Invariant(mapped_bytes == pages_->mapped_bytes() + pages_->surplus(),
             "a page is mapped or spare");
   Invariant(pages_->reserved() <= pages_->capacity(), "the cap counts physical pages");
 

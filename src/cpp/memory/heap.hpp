@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "memory/counters.hpp"
+#include "memory/mailbox.hpp"
 #include "memory/order/clearance.hpp"
 #include "memory/order/stream_order.hpp"
 #include "memory/pages/aliases.hpp"
@@ -69,17 +70,21 @@ class Heap {
   Clearance WhatWithdrawnAwait() const;
   std::size_t withdrawn_bytes() const noexcept;
   std::size_t cleared_bytes() const noexcept;
+  // Those that are cleared, or would be but for their guards.
+  std::size_t finished_bytes() const noexcept;
   // Makes spares of cleared pages, the highest first, until no more than `floor_bytes` is mapped.
   void EvictCleared(std::size_t floor_bytes);
   // Gives the cleared pages and the spares back to the driver. Returns the bytes.
   std::size_t ReleaseCleared();
   // Restores pages of `least_page` bytes or more, the lowest first, until a hole has `hole_bytes`.
   bool RestoreWithdrawn(std::size_t hole_bytes = SIZE_MAX, std::size_t least_page = 0) noexcept;
+  void ReleaseClearedSurplus();
   // What must have run before the heap is destroyed.
   Clearance WhatAllAwaits();
 
   // Puts the spares into the arena. May throw CardFull.
   void AdoptSpares();
+  // Finished pages that it has no room for become surplus, and those that it has room for return.
   void set_limit(std::size_t limit_bytes) noexcept;
   // Shows the pages' figures in the statistics. Call it before unlocking, if they may have changed.
   void Publish() noexcept;
@@ -93,6 +98,7 @@ class Heap {
   StreamOrder& order() noexcept { return order_; }
 
   SpinLock lock;
+  Mailbox mailbox;
 
  private:
   friend class Search;
@@ -131,6 +137,7 @@ class Heap {
   void FreeLentOrStitched(Block* block, bool reusable) noexcept;
   // What must have run before `range` is unmapped. `for_lent` is made on first need, to be shared.
   Clearance ClearanceFor(Range range, std::optional<Clearance>& for_lent);
+  void FitSurplus() noexcept;
   void CheckInvariants() const noexcept;
 
   const std::shared_ptr<Context> context_;
@@ -144,6 +151,7 @@ class Heap {
   std::unordered_map<const Block*, Stitched> stitched_;  // by first piece
   std::optional<Clearance> condemned_aliases_await_;
   std::map<std::size_t, Withdrawn> withdrawn_;  // by address
+  std::map<std::size_t, Withdrawn> surplus_;    // the same, but no search may restore them
   Block empty_;
 };
 

@@ -17,13 +17,20 @@ struct Change {
   std::size_t new_limit;
 
   std::size_t new_capacity() const { return RoundDown(new_limit, heap->pages().granularity()); }
+  // What it must give up and cannot unmap yet.
+  std::size_t guarded_bytes() const {
+    const Pages& pages = heap->pages();
+    const std::size_t stuck = pages.mapped_bytes() + pages.surplus() - heap->cleared_bytes();
+    return stuck - std::min(stuck, new_capacity());
+  }
 };
 
-// Whether enough pages are cleared for the heap to fit its new limit. If not, `waiter` has what to
-// wait for.
-bool MakeRoom(const Change& change, const std::string& name, Waiter& waiter) {
+// Whether enough pages can go for the heap to fit its new limit. If not, `waiter` has what to wait
+// for. Unless they must go `now`, guarded pages can go as surplus.
+bool MakeRoom(const Change& change, const std::string& name, bool now, Waiter& waiter) {
   Heap& heap = *change.heap;
-  const std::size_t mapped_bytes = heap.pages().reserved() - heap.pages().spare_bytes();
+  heap.ReleaseClearedSurplus();
+  const std::size_t mapped_bytes = heap.pages().mapped_bytes();
   if (mapped_bytes <= change.new_capacity()) return true;
   const std::string refusal = name + " cannot shrink to " + SizeText(change.new_limit);
   const std::size_t busy_bytes = mapped_bytes - heap.withdrawn_bytes() - heap.CountIdleBytes();
@@ -36,7 +43,10 @@ bool MakeRoom(const Change& change, const std::string& name, Waiter& waiter) {
     heap.WithdrawIdlePages();
   }
   heap.PollWithdrawn();
-  if (mapped_bytes - heap.cleared_bytes() <= change.new_capacity()) return true;
+  // A region is replaced whole, so as surplus it would leave the device with up to twice its limit.
+  const bool unguarded_only = now || heap.pages().aliases() == nullptr;
+  const std::size_t going_bytes = unguarded_only ? heap.cleared_bytes() : heap.finished_bytes();
+  if (mapped_bytes - going_bytes <= change.new_capacity()) return true;
   if (waiter.Expect(heap.WhatWithdrawnAwait())) return false;
   throw ConflictError(refusal +
                       " yet: a library has had its pages, and work that other streams have queued "
@@ -44,17 +54,29 @@ bool MakeRoom(const Change& change, const std::string& name, Waiter& waiter) {
 }
 
 // Whether the card has what the heaps on the GPU of `taker` need beyond what they give up.
-bool CardHasRoom(const Change& taker, const std::vector<Change>& changes) {
-  std::size_t before = 0;
+bool CardHasRoom(const Change& taker, const std::vector<Change>& changes,
+                 std::size_t coming_bytes = 0) {
+  std::size_t before = coming_bytes;
   std::size_t after = 0;
   for (const Change& change : changes) {
     if (change.gpu != taker.gpu) continue;
     const Pages& pages = change.heap->pages();
-    before += pages.reserved();
-    after += std::min(change.new_capacity(),
-                      pages.growing() ? pages.reserved() : 2 * taker.gpu->gpu().total_bytes);
+    const std::size_t held_bytes = pages.reserved() + pages.surplus();
+    const std::size_t most = pages.growing() ? held_bytes : 2 * taker.gpu->gpu().total_bytes;
+    before += held_bytes;
+    after += std::min(change.new_capacity(), most) + change.guarded_bytes();
   }
   return after <= before || after - before <= taker.heap->pages().ReadCardBytes();
+}
+
+// Whether the card will have room once guards have passed, here and on `surplus_bytes` elsewhere.
+bool GuardsAreInTheWay(const Change& taker, const std::vector<Change>& changes,
+                       std::size_t surplus_bytes) {
+  std::size_t bytes = surplus_bytes;
+  for (const Change& change : changes) {
+    if (change.gpu == taker.gpu) bytes += change.guarded_bytes();
+  }
+  return bytes > 0 && CardHasRoom(taker, changes, bytes);
 }
 
 // Brings every heap to its limit, and returns the one for which the card ran out, if any. A giver
@@ -84,27 +106,26 @@ struct Failure {
 Failure Apply(const std::vector<Change>& changes) {
   for (const Change& change : changes) {
     Pages& pages = change.heap->pages();
-    if (pages.growing() || change.new_capacity() <= pages.reserved()) continue;
+    const std::size_t held_bytes = pages.reserved() + pages.surplus();
+    if (pages.growing() || change.new_capacity() <= held_bytes) continue;
     if (!CardHasRoom(change, changes)) return {&change};
     try {
-      pages.ReserveAddresses(change.new_capacity() - pages.reserved());
+      pages.ReserveAddresses(change.new_capacity() - held_bytes);
     } catch (const AddressesRefused&) {
       return {&change, Shortage::kAddresses};
     }
   }
-  const auto fill_arenas = [&] {
-    for (const Change& change : changes) {
-      change.heap->RestoreWithdrawn();
-      CleanUp([&] { change.heap->AdoptSpares(); });
-    }
+  const auto adopt_spares = [&] {
+    for (const Change& change : changes) CleanUp([&] { change.heap->AdoptSpares(); });
   };
+  // Withdrawn pages stay so, since another try needs their guards. A search can restore them.
   const auto undo = [&] {
     for (const Change& change : changes) change.heap->set_limit(change.old_limit);
     CleanUp([&] {
       if (Exchange(changes) == nullptr) return;
       throw Error("another user of the GPU took memory while limits were being changed");
     });
-    fill_arenas();
+    adopt_spares();
   };
   try {
     for (const Change& change : changes) change.heap->EvictCleared(change.new_capacity());
@@ -117,8 +138,21 @@ Failure Apply(const std::vector<Change>& changes) {
     undo();
     throw;
   }
-  fill_arenas();
+  for (const Change& change : changes) change.heap->RestoreWithdrawn();
+  adopt_spares();
   return {};
+}
+
+// The caller asked for memory that guards still hold. So it waits for the devices that it named,
+// whose work the waiters expect, and for everybody else no longer than a Waiter would.
+void WaitForGuards(std::deque<Waiter>& waiters, const Context& gpu) {
+  for (Waiter& waiter : waiters) waiter.WaitForAll();
+  Census& census = Census::Get();
+  const Deadline deadline = std::chrono::steady_clock::now() + Waiter::patience_for_others;
+  WaitUntil([&] {
+    return !census.ReleaseClearedSurplus() || census.SumOnGpu(gpu, &Counters::surplus_bytes) == 0 ||
+           std::chrono::steady_clock::now() >= deadline;
+  });
 }
 
 }  // namespace
@@ -133,8 +167,11 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
   }
   std::deque<Waiter> waiters;
   for (const NewLimit& limit : sorted) waiters.emplace_back(*limit.allocator->heap_);
+  Census& census = Census::Get();
 
-  for (bool asked_neighbours = false;;) {
+  bool asked_neighbours = false;
+  bool needs_guarded_pages = false;
+  for (std::size_t surplus_bytes = 0;;) {
     std::deque<PagesLock> locks;
     std::vector<Change> changes;
     Waiter* blocked = nullptr;
@@ -145,21 +182,35 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
       if (heap.closed()) throw ClosedError(allocator->name_ + " is closed");
       changes.push_back(
           {&heap, &allocator->context_->primary(), heap.counters().limit_bytes.get(), limit_bytes});
-      if (!MakeRoom(changes.back(), allocator->name_, waiter)) blocked = &waiter;
+      if (!MakeRoom(changes.back(), allocator->name_, needs_guarded_pages, waiter)) {
+        blocked = &waiter;
+      }
     }
     const auto [failed, shortage] = blocked == nullptr ? Apply(changes) : Failure{};
+    const bool waits_for_guards = failed != nullptr && shortage == Shortage::kCard &&
+                                  asked_neighbours && !needs_guarded_pages &&
+                                  GuardsAreInTheWay(*failed, changes, surplus_bytes);
+    for (std::size_t i = 0; waits_for_guards && i < changes.size(); ++i) {
+      waiters[i].Expect({changes[i].heap->order().SealOwnWork(), {}});
+    }
+    const bool leaves_surplus = std::ranges::any_of(
+        changes, [](const Change& change) { return change.heap->pages().surplus() > 0; });
     locks.clear();
+    if (leaves_surplus) census.SweepInBackground();
 
     if (blocked != nullptr) {
       blocked->WaitForAny();
     } else if (failed == nullptr) {
       return;
-    } else if (const Allocator& taker = *sorted[failed - changes.data()].allocator;
-               !std::exchange(asked_neighbours, true)) {
-      Census::Get().ReclaimFor(*taker.heap_);
+    } else if (!std::exchange(asked_neighbours, true)) {
+      census.ReclaimFor(*failed->heap);
+      surplus_bytes = census.SumOnGpu(*failed->gpu, &Counters::surplus_bytes);
+    } else if (waits_for_guards) {
+      needs_guarded_pages = true;
+      WaitForGuards(waiters, *failed->gpu);
     } else {
-      taker.ThrowOutOfMemory("change its limit to " + SizeText(failed->new_limit), shortage,
-                             failed->new_limit);
+      sorted[failed - changes.data()].allocator->ThrowOutOfMemory(
+          "change its limit to " + SizeText(failed->new_limit), shortage, failed->new_limit);
     }
   }
 }

@@ -61,10 +61,16 @@ class Waiter {
 // Holds a heap's lock over work that may change its pages.
 class PagesLock {
  public:
-  explicit PagesLock(Heap& heap) noexcept : heap_(heap) { heap.lock.lock(); }
+  explicit PagesLock(Heap& heap) noexcept : heap_(heap) {
+    heap.lock.lock();
+    heap.mailbox.Open();
+  }
   PagesLock(const PagesLock&) = delete;
   PagesLock& operator=(const PagesLock&) = delete;
   ~PagesLock() {
+    for (Block* block = heap_.mailbox.Shut(); block != nullptr;) {
+      heap_.Free(std::exchange(block, block->previous));
+    }
     heap_.Publish();
     heap_.lock.unlock();
   }

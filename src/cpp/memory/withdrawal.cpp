@@ -48,6 +48,7 @@ void Heap::WithdrawIdlePages() {
 Clearance Heap::WhatWithdrawnAwait() const {
   Clearance all;
   for (const auto& [address, withdrawn] : withdrawn_) all.Add(withdrawn.clearance);
+  for (const auto& [address, surplus] : surplus_) all.Add(surplus.clearance);
   return all;
 }
 
@@ -73,10 +74,18 @@ std::size_t Heap::cleared_bytes() const noexcept {
   return bytes;
 }
 
+std::size_t Heap::finished_bytes() const noexcept {
+  std::size_t bytes = 0;
+  for (const auto& [address, withdrawn] : withdrawn_) {
+    if (AllPassed(withdrawn.clearance.work)) bytes += withdrawn.page->size;
+  }
+  return bytes;
+}
+
 void Heap::EvictCleared(std::size_t floor_bytes) {
   if (withdrawn_.empty()) return;
   const ContextScope scope(*context_);
-  std::size_t mapped_bytes = pages_->reserved() - pages_->spare_bytes();
+  std::size_t mapped_bytes = pages_->mapped_bytes();
   for (auto entry = withdrawn_.end(); entry != withdrawn_.begin() && mapped_bytes > floor_bytes;) {
     const Withdrawn& withdrawn = (--entry)->second;
     if (!withdrawn.clearance.HasPassed()) continue;
@@ -93,6 +102,34 @@ std::size_t Heap::ReleaseCleared() {
   EvictCleared(0);
   while (pages_->ReleaseSpare(0)) continue;
   return reserved_before - pages_->reserved();
+}
+
+void Heap::FitSurplus() noexcept {
+  for (auto entry = withdrawn_.begin(); entry != withdrawn_.end();) {
+    if (pages_->mapped_bytes() <= pages_->capacity()) break;
+    const auto page = entry++;
+    if (!AllPassed(page->second.clearance.work)) continue;
+    pages_->CountAsSurplus(page->first);
+    surplus_.insert(withdrawn_.extract(page));
+  }
+  for (auto entry = surplus_.begin(); entry != surplus_.end();) {
+    const auto page = entry++;
+    if (pages_->mapped_bytes() + page->second.page->size > pages_->capacity()) continue;
+    pages_->CountAsReserved(page->first);
+    withdrawn_.insert(surplus_.extract(page));
+  }
+}
+
+void Heap::ReleaseClearedSurplus() {
+  if (surplus_.empty()) return;
+  PollWithdrawn();
+  for (auto entry = surplus_.begin(); entry != surplus_.end();) {
+    const auto page = entry++;
+    if (!page->second.clearance.HasPassed()) continue;
+    pages_->ReleaseSurplus(page->first);
+    blocks_.Remove(page->second.page);
+    surplus_.erase(page);
+  }
 }
 
 // The claims on a withdrawn page are still there, so it comes back as any free block.

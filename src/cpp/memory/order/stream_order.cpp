@@ -73,6 +73,7 @@ void StreamOrder::AddUse(Block* block, const std::shared_ptr<GpuStream>& stream)
   Uses& uses = uses_[block];
   block->has_uses = true;
   if (!Lane::CanHold(*stream)) {
+    block->has_borrowed_uses = true;
     const bool known = std::ranges::any_of(uses.borrowed, [&](const auto& use) {
       return use->handle() == stream->handle() &&
              &use->context()->primary() == &stream->context()->primary();
@@ -133,7 +134,7 @@ bool StreamOrder::ClaimExactly(Block* block) noexcept {
     });
   }
   const auto uses = uses_.extract(block);
-  block->has_uses = false;
+  block->has_uses = block->has_borrowed_uses = false;
   bool claimed = false;
   const auto claim = [&] {
     const std::optional<Tickets> work = MarkUses(home, uses.mapped());

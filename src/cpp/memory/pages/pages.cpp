@@ -1,5 +1,7 @@
 #include "memory/pages/pages.hpp"
 
+#include <utility>
+
 namespace gpustream {
 
 Pages::Pages(const Context& context, std::size_t granularity)
@@ -51,7 +53,27 @@ bool Pages::ReleaseSpare(std::size_t floor_bytes) {
   return true;
 }
 
+void Pages::CountAsSurplus(CUdeviceptr address) {
+  reserved_ -= mapped_.at(address).size;
+  surplus_ += mapped_.at(address).size;
+}
+
+void Pages::CountAsReserved(CUdeviceptr address) {
+  reserved_ += mapped_.at(address).size;
+  surplus_ -= mapped_.at(address).size;
+}
+
+void Pages::ReleaseSurplus(CUdeviceptr address) {
+  const ContextScope scope(context_);
+  const Page page = mapped_.at(address);
+  Unmap({address, address + page.size});
+  mapped_.erase(address);
+  surplus_ -= page.size;
+  CleanUp([&] { Release(page.handle); });
+}
+
 void Pages::ReleaseAll() noexcept {
+  reserved_ += std::exchange(surplus_, 0);
   // A second round finishes the job after a passing failure.
   for (int round = 0; round < 2 && reserved_ > 0; ++round) {
     CleanUp([&] {
@@ -77,7 +99,8 @@ Range Pages::PagesUnder(Range range) const noexcept {
 // An integrated GPU counts the host's page cache as used, though that makes way.
 std::size_t Pages::ReadCardBytes() const {
   const std::size_t total_bytes = context_.gpu().total_bytes;
-  return integrated_ ? total_bytes - std::min(total_bytes, reserved_) : context_.ReadFreeBytes();
+  return integrated_ ? total_bytes - std::min(total_bytes, reserved_ + surplus_)
+                     : context_.ReadFreeBytes();
 }
 
 std::size_t Pages::spare_bytes() const noexcept {

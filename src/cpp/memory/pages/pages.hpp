@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
@@ -41,8 +42,8 @@ template <typename Call, typename... Args>
   return true;
 }
 
-// It never holds more than its capacity, and stays consistent when a driver call fails. A page is
-// either mapped or a spare. The caller sees to it that no work can touch a page that is evicted.
+// It never reserves more than its capacity, and stays consistent when a driver call fails. A page
+// is either mapped or a spare. The caller sees to it that no work can touch a page that is evicted.
 class Pages {
  public:
   // Pages that were mapped side by side.
@@ -78,6 +79,10 @@ class Pages {
   void Evict(CUdeviceptr address);
   // Gives a spare back to the driver, if there is one and more than `floor_bytes` is reserved.
   bool ReleaseSpare(std::size_t floor_bytes);
+  // A surplus page is still mapped, but no longer counts as reserved.
+  void CountAsSurplus(CUdeviceptr address);
+  void CountAsReserved(CUdeviceptr address);
+  void ReleaseSurplus(CUdeviceptr address);
   // Call it before destruction.
   void ReleaseAll() noexcept;
 
@@ -96,8 +101,11 @@ class Pages {
   std::size_t granularity() const noexcept { return granularity_; }
   std::size_t capacity() const noexcept { return capacity_; }
   std::size_t reserved() const noexcept { return reserved_; }
+  std::size_t surplus() const noexcept { return surplus_; }
   std::size_t headroom() const noexcept { return capacity_ - std::min(capacity_, reserved_); }
   std::size_t spare_bytes() const noexcept;
+  // Without the surplus.
+  std::size_t mapped_bytes() const noexcept { return reserved_ - spare_bytes(); }
 
  protected:
   Pages(const Context& context, std::size_t granularity);
@@ -118,9 +126,10 @@ class Pages {
   bool CreateSpare(std::size_t size);
 
   const bool integrated_;
-  bool growing_ = true;
+  std::atomic<bool> growing_ = true;  // neighbours read it without the lock
   std::size_t capacity_ = 0;
   std::size_t reserved_ = 0;
+  std::size_t surplus_ = 0;
 };
 
 }  // namespace gpustream
