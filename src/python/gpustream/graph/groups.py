@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from gpustream.device_name import DeviceName
 from gpustream.graph import dtypes
 from gpustream.graph.nodes import ANY_DEVICE, Fault, Node, address_of
-from gpustream.graph.ops import DEVICE_TYPES, Priorities
+from gpustream.graph.ops import DEVICE_TYPES, Priorities, Signature
 
 # These pass a resource on to a function without touching it, so they may be anywhere.
 _FORWARDS_RESOURCES = re.compile(
@@ -49,65 +49,86 @@ def by_preference(kernels: Priorities) -> list[str]:
 
 
 class Groups:
-    """Each node's group. Nodes that cannot be joined stay apart, and add to `faults`."""
+    """Each node's group, in the nodes' order. Those that cannot be joined add to `faults`.
+
+    Most nodes stay alone. Their groups are not kept, but made whenever they are asked for.
+    """
 
     def __init__(
-        self, kernels: Iterable[tuple[Node, Priorities]], soft: bool, faults: list[Fault]
+        self,
+        nodes: list[Node],
+        kernels: dict[Signature, Priorities],
+        soft: bool,
+        faults: list[Fault],
     ) -> None:
+        self.given: dict[Node, DeviceName] = {}  # the devices so far, in the order of giving
+        self._nodes = nodes
+        self._kernels = kernels
         self._soft = soft
         self._faults = faults
-        self.of = {
-            node: Group(
-                [node],
-                supported,
-                node.request,
-                node.request if node.assigned or makes_resource(node) else ANY_DEVICE,
-                node.assigned,
-            )
-            for node, supported in kernels
-        }
+        self._kept: dict[Node, Group] = {}
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._nodes)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __getitem__(self, node: Node) -> Group:
+        return self._kept.get(node) or Group(
+            [node],
+            self._kernels[node.signature],
+            node.request,
+            node.request if node.assigned or makes_resource(node) else ANY_DEVICE,
+            node.assigned,
+            self.given.get(node),
+        )
+
+    def _of(self, node: Node) -> Group:
+        """The node's group, to be changed."""
+        return self._kept.setdefault(node, self[node])
 
     def join_along_edges(self) -> None:
         """A reference or a resource cannot leave its device, and nor can a dataset."""
         returns = []
-        for node, index in _edges_by_age(self.of):
+        for node, index in _edges_by_age(self._nodes):
             source = node.inputs[index][0]
             if not _binds(node, index):
                 continue
             if node.placed and not source.placed:
                 returns.append((source, node))
             else:
-                _overrule(self.of[node], self.of[source])
+                _overrule(self._of(node), self._of(source))
                 self._join_edge(source, node)
         # A resource that a call returns comes last, and overrules no one.
         for source, node in returns:
-            request = _merged(self.of[node].request, self.of[source].request, self._soft)
+            request = _merged(self._of(node).request, self._of(source).request, self._soft)
             self._join_edge(source, node)
-            self.of[node].request = request or self.of[node].request
+            self._of(node).request = request or self._of(node).request
 
     def keep_on_host(self, node: Node) -> None:
-        group = self.of[node]
+        group = self._of(node)
         if "CPU" in group.kernels:
             group.kernels = {"CPU": group.kernels["CPU"]}
             node.on_host = True
 
     def join_by_attribute(self) -> None:
         """Soft placement drops a colocation that cannot be had."""
-        named = {name for node in self.of for name in node.colocate_with}
+        named = {name for node in self for name in node.colocate_with}
         first_members: dict[str, Node] = {}
-        for node in self.of:
+        for node in self:
             for name in (
                 [*node.colocate_with, node.name] if node.name in named else node.colocate_with
             ):
                 first = first_members.setdefault(name, node)
-                conflict = self._join(self.of[node], self.of[first])
+                conflict = self._join(self._of(node), self._of(first))
                 if conflict and not self._soft:
                     reason = f"it is colocated with {first.name!r}, but {conflict}"
                     fix = "ask for one device for both, or set allow_soft_placement: true"
                     self._faults.append(node.fault(reason, fix))
 
     def _join_edge(self, source: Node, node: Node) -> None:
-        if conflict := self._join(self.of[node], self.of[source]):
+        if conflict := self._join(self._of(node), self._of(source)):
             reason = f"it must sit with its reference or resource input {source.name!r}, but"
             fix = "put the resources that it uses on one device that can run it"
             self._faults.append(node.fault(f"{reason} {conflict}", fix))
@@ -130,19 +151,20 @@ class Groups:
         one.kernels, one.request, one.pinned = kernels, _overridden(request, pinned), pinned
         one.assigned |= other.assigned
         one.members += other.members
-        self.of.update(dict.fromkeys(other.members, one))
+        self._kept.update(dict.fromkeys(other.members, one))
         return None
 
 
-def _edges_by_age(nodes: Collection[Node]) -> Iterator[tuple[Node, int]]:
+def _edges_by_age(nodes: list[Node]) -> Iterator[tuple[Node, int]]:
     """Each input of each node. Of two requests for a resource, that of the older edge wins."""
     rewired = {edge for node in nodes for edge in node.rewired}
+    present = set(nodes if rewired else ())
     for node in nodes:
         for index in range(len(node.inputs)):
             if (node, index) not in rewired:
                 yield node, index
         for edge in node.rewired:
-            if edge[0] in nodes:
+            if edge[0] in present:
                 yield edge
 
 

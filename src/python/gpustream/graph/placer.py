@@ -29,12 +29,10 @@ class Placer:
     ) -> None:
         self.devices = devices
         self.soft = soft
-        self.order: list[Node] = []  # in which the nodes were given devices
         self.without_kernel: list[Node] = []
         self._default = default
         self._device_types = {device.device_type or "": 0 for device in devices}
         self._candidates: dict[tuple[object, ...], list[DeviceName]] = {}
-        self._assigned: dict[Node, DeviceName] = {}
         self._consumers: dict[Node, list[Node]] = {
             node: [] for node in nodes if node.op in _IDENTITIES or _is_generator(node)
         }
@@ -42,12 +40,11 @@ class Placer:
             for source in filter(self._consumers.__contains__, node.sources()):
                 self._consumers[source].append(node)
 
-        groups = Groups(self._usable_kernels(nodes), soft, faults)
+        self.groups = groups = Groups(nodes, self._usable_kernels(nodes), soft, faults)
         groups.join_along_edges()
         for node in host_bound(nodes, functions):
             groups.keep_on_host(node)
         groups.join_by_attribute()
-        self.groups = groups.of
 
         # Constants and their like go last, so that they can join their consumers.
         generators = []
@@ -58,25 +55,25 @@ class Placer:
                 self._assign(node, self._device_of_input(node))
         for node in generators:
             self._assign(node, self._device_of_consumers(node))
-        del self._assigned, self._consumers  # they are large, and the report is yet to be made
+        del self._consumers  # it is large, and the report is yet to be made
 
     def device_of(self, node: Node) -> DeviceName:
         """Only for a graph without faults."""
         return self.groups[node].device or self.devices[0]
 
-    def _usable_kernels(self, nodes: list[Node]) -> Iterator[tuple[Node, Priorities]]:
+    def _usable_kernels(self, nodes: list[Node]) -> dict[Signature, Priorities]:
         usable: dict[Signature, Priorities] = {}
         for signature in {node.signature for node in nodes}:
             kernels = signature.kernels.items()
             usable[signature] = {name: rank for name, rank in kernels if name in self._device_types}
         self.without_kernel = [node for node in nodes if not usable[node.signature]]
         # Those are faults already. Letting them go anywhere keeps their groups out of it.
-        return ((node, usable[node.signature] or self._device_types) for node in nodes)
+        return {signature: kernels or self._device_types for signature, kernels in usable.items()}
 
     def _device_of_input(self, node: Node) -> DeviceName | None:
         """A shape op stays with its input, as does an Identity between like requests."""
         if node.op in _READS_ONLY_SHAPE and node.inputs:
-            return self._assigned.get(node.inputs[0][0])
+            return self.groups.given.get(node.inputs[0][0])
         if node.op not in _IDENTITIES or node.request is not ANY_DEVICE:
             return None
         consumers = self._consumers[node]
@@ -84,10 +81,10 @@ class Placer:
             return None
         source = node.inputs[0][0]
         next_request = consumers[0].request if consumers else ANY_DEVICE
-        return self._assigned.get(source) if source.request == next_request else None
+        return self.groups.given.get(source) if source.request == next_request else None
 
     def _device_of_consumers(self, node: Node) -> DeviceName | None:
-        devices = [self._assigned.get(consumer) for consumer in self._consumers[node]]
+        devices = [self.groups.given.get(consumer) for consumer in self._consumers[node]]
         return devices[0] if devices and all(device is devices[0] for device in devices) else None
 
     def _assign(self, node: Node, preferred: DeviceName | None) -> None:
@@ -97,8 +94,7 @@ class Placer:
             if not candidates:
                 return
             group.device = preferred if preferred and preferred in candidates else candidates[0]
-        self._assigned[node] = group.device
-        self.order.append(node)
+        self.groups.given[node] = group.device
 
     def _candidates_for(self, group: Group) -> list[DeviceName]:
         """The devices that the group may have, best first."""

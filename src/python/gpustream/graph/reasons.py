@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 
 from gpustream.device_name import DeviceName
 from gpustream.graph import dtypes
@@ -60,7 +61,9 @@ class Reasons:
 
     def faults(self, earlier: list[Fault]) -> tuple[Fault, ...]:
         """Each node's first fault. Plumbing is left out if the user's own nodes tell the story."""
-        first = {fault.node: fault for fault in reversed([*earlier, *self._without_device()])}
+        first: dict[str, Fault] = {}
+        for fault in chain(earlier, self._without_device()):
+            first.setdefault(fault.node, fault)
         at_fault = [node for node in self._placer.groups if node.name in first]
         own = [node for node in at_fault if node.origin is not None]
         return tuple(first[node.name] for node in own or at_fault)
@@ -75,8 +78,9 @@ class Reasons:
                 reason = f"{self._no_kernel(node.signature, 'CPU')}, nor a GPU kernel"
                 yield node.fault(reason, "use another op or dtype")
         excused = set(self._placer.without_kernel)
-        for node, group in self._placer.groups.items():
-            if group.device is not None or not node.placed:
+        groups = self._placer.groups
+        for node in groups:
+            if node in groups.given or not node.placed or (group := groups[node]).device:
                 continue
             if not self._exists(group.request):
                 if node.request is not ANY_DEVICE or self._leader(group) is None:

@@ -10,24 +10,32 @@ from gpustream.config.embedded.parts import TextReader
 from gpustream.config.limits import MAX_DOCUMENT_CHARACTERS, check_length
 from gpustream.config.notices import Found, NoConfig
 
-_SERVERS = (
-    r"tensorflow_model_server|tensorflow[/-]serving|tf[_-]?serving|tritonserver"
-    r"|-tensorflow_\w{1,20}_(?:parallelism|file)|-per_process_gpu_memory_fraction"
-    r"|-platform_config_file"
-)
 # In the order in which they are tried. A reader that finds nothing leaves the file to the next.
+# Each sign starts with a fixed character, and is searched for alone, which is many times quicker.
 _SIGNS = {
-    "python": r"ConfigProto|GPUOptions|tf_session_args|\bset_\w{3,40}\s*\(|_options\b"
-    r"|platform_configs|_parallelism_threads|_placement\b|device_count|\[\[slice|tensorflow_",
-    "markdown": r"^ {0,3}(?:```|~~~)",
-    "manifest": r"""^(?:- | {2})?["']?(?:apiVersion|services|containers|spec)["']?:"""
-    r"""|^[ -]{0,40}["']?(?:tf_session_args|containers|image|args)["']?:|\{\s*"apiVersion\"""",
-    "dockerfile": r"^(?i:FROM) +(?:--\S+ +)*\S+(?: +(?i:AS) +\S+)? *$|^(?:CMD|ENTRYPOINT) ",
-    "triton": r"""^(?:name: *"[^"\n]*" +)?(?:(?:platform|backend) *: *["']|max_batch_size *: *\d"""
-    r"""|(?:instance_group|input|parameters) *:? *[\[{])"""
-    r"""|^ {1,40}(?:platform|backend) *: *"tensorflow""",
-    "shell": rf"{_SERVERS}|<<-? ?['\"]?[A-Z]{{3}}",
-    "indented markdown": r"^ {4,12}(?:```|~~~)",
+    "python": (
+        *("ConfigProto", "GPUOptions", "tf_session_args", r"set_(?<!\wset_)\w{3,40}\s*\("),
+        *(r"_options\b", "platform_configs", "_parallelism_threads", r"_placement\b"),
+        *("device_count", r"\[\[slice", "tensorflow_"),
+    ),
+    "markdown": (r"\n {0,3}(?:```|~~~)",),
+    "manifest": (
+        r"""\n(?:- | {2})?["']?(?:apiVersion|services|containers|spec)["']?:""",
+        r"""\n[ -]{0,40}["']?(?:tf_session_args|containers|image|args)["']?:""",
+        r'\{\s*"apiVersion"',
+    ),
+    "dockerfile": (r"\n(?i:FROM) +(?:--\S+ +)*\S+(?: +(?i:AS) +\S+)? *$", r"\n(?:CMD|ENTRYPOINT) "),
+    "triton": (
+        r"""\n(?:name: *"[^"\n]*" +)?(?:(?:platform|backend) *: *["']|max_batch_size *: *\d"""
+        r"|(?:instance_group|input|parameters) *:? *[\[{])",
+        r'\n {1,40}(?:platform|backend) *: *"tensorflow',
+    ),
+    "shell": (
+        *("tensorflow(?:_model_server|[/-]serving)", "tf[_-]?serving", "tritonserver"),
+        *(r"-tensorflow_\w{1,20}_(?:parallelism|file)", "-per_process_gpu_memory_fraction"),
+        *("-platform_config_file", r"""<<-? ?['"]?[A-Z]{3}"""),
+    ),
+    "indented markdown": (r"\n {4,12}(?:```|~~~)",),
 }
 _NO_SCRIPT = re.compile(
     r"\A(?:\s*(?:#|//).*\n)*\s*(?:import |from \S+ import |package |\"\"\")|^ +```", re.M
@@ -57,8 +65,9 @@ def _possible_kinds(text: str) -> Iterator[str]:
     if re.match(r"#!.*sh\b", text):
         yield "shell"  # whatever its here-documents look like
         return
-    for kind, sign in _SIGNS.items():
-        if re.search(sign, text, re.MULTILINE) and not (
+    lines = "\n" + text
+    for kind, signs in _SIGNS.items():
+        if any(re.search(sign, lines, re.MULTILINE) for sign in signs) and not (
             kind == "shell" and _NO_SCRIPT.search(text)
         ):
             yield kind

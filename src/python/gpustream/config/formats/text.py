@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from gpustream._proto import text as text_format
+from gpustream._proto.text_lines import whole_code
 from gpustream._util.limits import MAX_DEVICES
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.limits import too_many_devices
@@ -14,7 +15,7 @@ from gpustream.config.limits import too_many_devices
 def parse_text(text: str, message: Any) -> None:
     """Fill a config or its wrapper from `text`, or raise Unreadable with the line and the cause."""
     if "virtual_devices" in text or "memory_limit_mb" in text:
-        _check_device_mentions(text_format.whole_code(text))
+        _check_device_mentions(whole_code(text))
     text_format.parse_text(text, message)
 
 

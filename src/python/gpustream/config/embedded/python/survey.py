@@ -34,7 +34,13 @@ class Survey:
         nodes, lines = list(ast.walk(tree)), text.split("\n")
         definitions = [node for node in nodes if isinstance(node, _Def)]
         #: Names that some function changes from outside their scope, at a time that is not known.
-        self.volatile = {name for each in definitions for name in _changed_from_within(each)}
+        self.volatile: set[str] = set()
+        callers: dict[str, set[str]] = {}
+        for each in definitions:
+            within = list(ast.walk(each))
+            self.volatile |= _changed_from_within(within)
+            for name in {node.id for node in within if isinstance(node, ast.Name)}:
+                callers.setdefault(name, set()).add(each.name)
         #: How often each attribute is assigned, on any object.
         self.stores = Counter(
             n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)
@@ -51,10 +57,6 @@ class Survey:
             for each in definitions
             if _MATTERS.search("\n".join(lines[each.lineno - 1 : each.end_lineno]))
         }
-        callers: dict[str, set[str]] = {}
-        for each in definitions:
-            for name in {node.id for node in ast.walk(each) if isinstance(node, ast.Name)}:
-                callers.setdefault(name, set()).add(each.name)
         pending = list(self.relevant)
         while pending:
             pending += (new := callers.get(pending.pop(), set()) - self.relevant)
@@ -70,10 +72,13 @@ def stored_names(*nodes: ast.AST) -> set[str]:
     }
 
 
-def _changed_from_within(function: _Def) -> set[str]:
-    declared, changed, own = set(), set(), stored_names(function)
-    for node in ast.walk(function):
-        if isinstance(node, ast.Global | ast.Nonlocal):
+def _changed_from_within(nodes: list[ast.AST]) -> set[str]:
+    """By the function that has these nodes."""
+    declared, changed, own = set(), set(), set()
+    for node in nodes:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            own.add(node.id)
+        elif isinstance(node, (ast.Global, ast.Nonlocal)):
             declared.update(node.names)
         elif isinstance(node, ast.arg):
             own.add(node.arg)
