@@ -185,6 +185,7 @@ CASES = {
         tree="yaml",
     ),
     "shell": other("#!/bin/sh\n", SHELL_CODE, SERVER, limit=DOCUMENT),
+    "shell-with-files": other("#!/bin/sh\necho a > b\n", SHELL_CODE, SERVER, limit=DOCUMENT),
     "dockerfile": other("FROM ubuntu\n", "RUN echo step %d\n", f"CMD {SERVER}", limit=DOCUMENT),
     "triton": other(
         'platform: "tensorflow_savedmodel"\n',

@@ -61,7 +61,7 @@ def child(job: str, name: str, path: Path) -> None:
     elif job == "tree":
         text = path.read_text()
         trees = {"ast": ast.parse, "yaml": lambda t: list(yaml.compose_all(t, yaml.CSafeLoader))}
-        report(lambda: trees[case.tree](text))
+        report(lambda: trees[case.tree](text.removesuffix("def")))
     else:
         run = read if job == "ours" else parse
         (tiny := path.with_name("tiny")).write_bytes(case.content(TINY))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, TypeAlias
@@ -45,12 +46,16 @@ def read_script(text: str, reader: TextReader) -> list[Found]:
         text = re.sub(r"(?m) [`^]$", r" \\", text)
     script, is_script = Script(Launch([], 1)), text.startswith("#!")
     try:
-        launches = list(script.launches(Part(text, 1)))
+        launches = script.launches(Part(text, 1))
+        if re.search(r"[<>]|\btee\b", text):  # a command may use a file that is written later
+            deque(launches, maxlen=0)
+            again = Script(Launch([], 1)).launches(Part(text, 1))
+            launches = (replace(launch, files=script.files) for launch in again)
+        found = [each for launch in launches for each in read_launch(launch, reader)]
     except Unreadable:
         if is_script or SETTING_FLAG.search(text):
             raise
         return []  # a log or prose, with an apostrophe
-    found = [each for launch in launches for each in read_launch(launch, reader)]
     found += configs_in_files(script.files, reader)
     if not found and re.match(r"#!.*sh\b", text) and not re.search(r"(?i)config\w*=", text):
         raise NoConfig("no config was found: this script starts neither TF Serving nor Triton")

@@ -39,6 +39,7 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
     parts = [part for entries in maps.values() for part in entries.values()]
     found: list[Found] = []
     with_gpus: list[Launch] = []
+    has_session_arguments = "tf_session_args" in text
     for each in objects:
         inline = {name: node["content"] for name, node in each["configs"].pairs().items()}
         configs = {name: node.part(f"config {name}") for name, node in inline.items() if node}
@@ -50,7 +51,8 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
             found += (results and _stray_flags(node, launch)) or results
             parts += (part for part in launch.files.values() if part not in parts)
             with_gpus += [launch] * (launch.asks_for_gpus is not False)
-        arguments = (node["tf_session_args"] for node in each.descendants())
+        nodes = each.descendants() if has_session_arguments else ()
+        arguments = (node["tf_session_args"] for node in nodes)
         found += (_session_arguments(node) for node in arguments if node)
     # A mounted file, such as a program or a config.pbtxt, is for each container's own GPUs.
     mounts = [(each, [p for p in each.files.values() if not p.is_read]) for each in with_gpus]

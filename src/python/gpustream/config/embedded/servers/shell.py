@@ -9,6 +9,7 @@ from __future__ import annotations
 import posixpath
 import re
 import shlex
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -26,6 +27,7 @@ from gpustream.config.embedded.servers.shell_syntax import (
 )
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_SIMPLE_WORD = re.compile(r"""([^\s'"\\]+)|'([^']*)'""")
 _LOOPS = ("for", "while", "until", "select")
 _OPENERS = ("if", "case", "{", *_LOOPS)
 _CLOSERS = ("fi", "done", "esac", "}")
@@ -46,6 +48,13 @@ class _Call:
     #: What its arguments and local variables hide.
     hidden: dict[str, Word | None] = field(default_factory=dict)
     may_have_returned: bool = False
+
+
+def _split(written: str) -> list[str]:
+    """shlex is slow, and most words need none of it."""
+    if simple := _SIMPLE_WORD.fullmatch(written):
+        return [simple[1] or simple[2]]
+    return shlex.split(written) if written else []
 
 
 class Script(Variables):
@@ -71,7 +80,7 @@ class Script(Variables):
     def launches(self, part: Part) -> Iterator[Launch]:
         if re.search(r"\bdo\b", part.text):  # a first pass learns what changes later
             trial = Script(replace(self._outer, files=dict(self.files)), self._arguments)
-            list(trial._with_uncalled(part))
+            deque(trial._with_uncalled(part), maxlen=0)
             self._reruns.later_values = trial._reruns.later_values
         return self._with_uncalled(part)
 
@@ -179,7 +188,7 @@ class Script(Variables):
             if piece["word"]:
                 start, written = start if written else line, written + self._quoted(piece[0])
             elif not piece["continued"]:
-                new = [Word(each, part.line_in_file(start)) for each in shlex.split(written)]
+                new = [Word(each, part.line_in_file(start)) for each in _split(written)]
                 if new and redirect:
                     target = new.pop(0).text if redirect in (">", ">>") else target
                     new, redirect = [], ""
@@ -211,7 +220,7 @@ class Script(Variables):
 
     def _quoted(self, piece: str) -> str:
         """A piece of a word for shlex, with its variables filled in."""
-        if re.fullmatch(r'"?\$(\{?@\}?|\{\w+\[@\]\})"?', piece):
+        if "$" in piece and re.fullmatch(r'"?\$(\{?@\}?|\{\w+\[@\]\})"?', piece):
             return self.value_of(piece.strip('"'))  # a list, whose items are quoted already
         if piece.startswith('"'):
             inner = re.sub(r'\\(["\\])|\\\n', lambda escape: escape[1] or " ", piece[1:-1])
