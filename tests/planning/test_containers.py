@@ -144,7 +144,9 @@ def test_what_stops_on_every_host_fails_and_is_understood(cli, text, tmp_path):
     outcome = cli("validate", path, "--gpu", "t4,t4", "--json")
     [result] = json.loads(outcome.stdout)["results"]
     assert (outcome.code, [each["code"] for each in result["findings"]]) == (1, ["code-fails"])
-    assert cli("validate", path, "--gpu", "t4", "--ignore", "gpus-assumed").code == 1
+    assert cli("validate", path, "--gpu", "t4", "--ignore", "code-fails").code == 1
+    assert cli("settings", path, "--gpu", "t4").code == 1
+    assert cli("validate", path, "--gpu", "t4", "--format", "github").stdout.count("::error") == 1
     with pytest.raises(InputError, match=r"line \d"):
         gpustream.load_config(path)
 

@@ -64,7 +64,7 @@ def command(
     for index, (source, read) in enumerate(reads):
         if isinstance(read, InputError):
             session, findings = None, policy.keep([unreadable(read)])
-            exit_code = output.EXIT_BAD_INPUT
+            exit_code = max(exit_code, output.exit_code_for(read))
         else:
             session = next(sessions)
             own = (each for each in session.plan.findings if each.code not in _LEFT_TO_VALIDATE)

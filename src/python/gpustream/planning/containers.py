@@ -50,7 +50,7 @@ def granted(request: GpuRequest | None, host: Host, findings: Findings) -> Host:
     elif request.count < len(gpus):
         message = (
             f"The container gets {request.count} of the host's {len(gpus)} GPUs, numbered from 0. "
-            "The plan takes the first."
+            "The file does not say which, and the plan starts from the host's GPU 0."
         )
         fix = "If the cards differ, give each kind to --each."
         findings.add("gpus-assumed", request.field, message, fix)

@@ -62,6 +62,9 @@ def check_file(
 
 
 def unreadable(error: InputError) -> Finding:
+    if isinstance(error, Fails):
+        fix = "Mend that line. Nothing else was checked."
+        return Finding("code-fails", "error", "", str(error), fix, error_line(error))
     fix = "Mend the file, or name its form with --from."
     return Finding("unreadable", "error", "", str(error), fix, error_line(error))
 
@@ -72,9 +75,6 @@ def _check(
     def failed(error: Error, finding: Finding) -> tuple[Plan, Error]:
         return Plan(None, (), (finding,), host.gpus if isinstance(host, Host) else None, ()), error
 
-    if isinstance(read, Fails):
-        fix = "Mend that line. Nothing else was checked."
-        return failed(read, Finding("code-fails", "error", "", str(read), fix, error_line(read)))
     if isinstance(read, InputError):
         return failed(read, unreadable(read))
     if isinstance(host, Error):

@@ -34,7 +34,7 @@ def print_annotations(row: Sequence[Outcome]) -> None:
 def _live_failures(outcome: Outcome) -> list[str]:
     if outcome.live:
         return [f"{each.name}: {each.detail}" for each in outcome.live.checks if not each.ok]
-    is_a_finding = outcome.has("unreadable") or outcome.has("host-unavailable")
+    is_a_finding = any(map(outcome.has, ("unreadable", "host-unavailable", "code-fails")))
     return [str(outcome.result.failure)] if outcome.result.failure and not is_a_finding else []
 
 

@@ -48,7 +48,7 @@ class Outcome:
             return "FAILED (not checked)"
         parts = [verdicts.tally(plan.findings)]
         is_slices = self.result.read is not None and self.result.read.slices is not None
-        if plan.tensorflow_accepts is not None and not is_slices:
+        if plan.tensorflow_accepts is not None and not (is_slices or self.has("code-fails")):
             parts.append(f"TensorFlow {'accepts' if plan.tensorflow_accepts else 'refuses'} it")
         if self.has("gpus-unchecked") and not self.exit_code:
             parts.append("not every GPU was checked")

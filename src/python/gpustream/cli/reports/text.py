@@ -34,7 +34,7 @@ def print_outcome(outcome: Outcome, *, first: bool) -> None:
     verdicts.print_findings(result.plan.findings)
     if outcome.live and outcome.live.checks:
         _print_checks(outcome.live)
-    if result.failure:
+    if result.failure and not (outcome.has("code-fails") and result.read is None):
         output.print_error(result.failure)
     output.print_text()
     output.print_text(f"{title}: {outcome.verdict}")
