@@ -7,6 +7,7 @@ PIP := $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 EXAMPLE := examples/serve-and-batch.pbtxt
 HAS_GPU = $(shell $(VENV)/bin/gpustream gpus >/dev/null 2>&1 && echo yes)
+SIMULATE = $(if $(HAS_GPU),,--simulate h100-80gb)
 PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src -type f ! -name '*.pyc' ! -name '*.so')
 CPP_FILES := $(shell find src tests benchmarks -name '*.[ch]pp' ! -path 'tests/data/*')
 
@@ -14,15 +15,14 @@ CPP_FILES := $(shell find src tests benchmarks -name '*.[ch]pp' ! -path 'tests/d
 
 demo: $(VENV)/package
 	gpustream validate $(EXAMPLE) --gpu h100-80gb
-	@if gpustream gpus >/dev/null 2>&1; then on=""; else on="--simulate h100-80gb"; \
-	  echo; echo "There is no usable GPU here, so the rest runs on the simulator."; fi; \
-	for command in "validate $(EXAMPLE) --live" "bench $(EXAMPLE)"; do \
-	  echo; echo gpustream $$command $$on; gpustream $$command $$on || exit; done
+	@$(if $(HAS_GPU),,echo; echo "There is no usable GPU here: the rest runs on the simulator.")
+	gpustream validate $(EXAMPLE) --live $(SIMULATE)
+	gpustream bench $(EXAMPLE) $(SIMULATE)
 
 test: $(VENV)/package $(VENV)/group-test
 	pytest --numprocesses $(JOBS) -m "not tensorflow and not ray and not soak and not hardware"
 	@# Tests on a GPU measure its free memory, so they take turns.
-	@if gpustream gpus >/dev/null 2>&1; then pytest -m hardware; fi
+	$(if $(HAS_GPU),pytest -m hardware)
 
 # Each release of PyTorch has an environment, and each of its two routes a process.
 LIBRARIES := test-torch-oldest test-torch-newest
