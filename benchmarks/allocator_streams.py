@@ -10,6 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import truediv
 
 from allocator_workloads import GIB, KIB, MIB
 
@@ -76,9 +77,10 @@ def growth(allocations: int) -> Iterator[Row]:
     for load in (Load(512 * MIB, 256 * MIB), Load(512 * MIB, 4 * MIB)):
         name = f"blocks up to {load.largest // MIB} MiB"
         one = churn(cap, load, 1, allocations).reserved
-        yield f"{name}, one stream", f"{one[0] // MIB:,} MiB, at the end {one[-1] // MIB:,}", None
+        figure = f"{one[0] // MIB:,} MiB, at the end {one[-1] // MIB:,}"
+        yield f"{name}, one stream", figure, one[-1] <= 1.1 * one[0]
         for streams in (2, 4, 8):
-            ratio = churn(cap, load, streams, allocations).reserved[-1] / one[-1]
+            ratio = max(map(truediv, churn(cap, load, streams, allocations).reserved, one))
             yield f"{name}, {streams} idle streams", f"{ratio:.2f} x", ratio <= 1.25
         for streams in (2, 8):
             busy = churn(cap, load, streams, allocations // 10, stall=50)
