@@ -30,6 +30,18 @@ constexpr int kQuickSeeds = 24;
 // How often each outcome came, to show that the runs reach it.
 using Tally = std::map<std::string, std::uint64_t>;
 
+void BeginCapture(const Host& host, const GpuStream& stream) {
+  host.Find<PFN_cuStreamBeginCapture_v10010>("cuStreamBeginCapture", 10010)(
+      stream.handle(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+void EndCapture(const Host& host, const GpuStream& stream) {
+  CUgraph graph = nullptr;
+  Expect(host.Find<PFN_cuStreamEndCapture_v10000>("cuStreamEndCapture", 10000)(
+             stream.handle(), &graph) == CUDA_SUCCESS);
+  host.Find<PFN_cuGraphDestroy_v10000>("cuGraphDestroy", 10000)(graph);
+}
+
 class Neighbour {
  public:
   Neighbour(const Host& host, const std::shared_ptr<Context>& context)
@@ -380,15 +392,11 @@ class Machine {
   // No allocator call may ruin the capture.
   void BeginOrEndCapture() {
     if (const auto stream = std::exchange(capturing_, nullptr)) {
-      CUgraph graph = nullptr;
-      Expect(host_.Find<PFN_cuStreamEndCapture_v10000>("cuStreamEndCapture", 10000)(
-                 stream->handle(), &graph) == CUDA_SUCCESS);
-      host_.Find<PFN_cuGraphDestroy_v10000>("cuGraphDestroy", 10000)(graph);
+      EndCapture(host_, *stream);
     } else {
       capturing_ = streams_[1 + Below(kOwnStreams - 1)];
-      for (Device& device : devices_) device.allocator->PrepareForCapture();
-      host_.Find<PFN_cuStreamBeginCapture_v10010>("cuStreamBeginCapture", 10010)(
-          capturing_->handle(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+      for (Device& device : devices_) device.allocator->PrepareForCapture(capturing_);
+      BeginCapture(host_, *capturing_);
     }
   }
 
@@ -504,6 +512,31 @@ void TestTheAllocatorAgreesWithTheModel(const Host& host) {
   }
 }
 
+// The model needs thousands of seeds to get here.
+void TestAGraphFollowsAStreamThatWasOnlyRecorded(const Host& host) {
+  const auto context = Context::OfGpu(Watch::LoadDriver(host), 0);
+  const ContextScope scope(*context);
+  const auto home = GpuStream::Create(context, 0);
+  const auto recorded = GpuStream::Create(context, 0);
+  Allocator allocator(context, {"device", kGranule, false});
+  const Allocation first = allocator.Allocate(kGranule, home);
+  host.sim.hold(recorded->handle());
+  recorded->Fill(first.address, 1, 1);
+  allocator.PrepareForCapture(recorded);
+  BeginCapture(host, *recorded);
+  allocator.RecordStream(first.block, recorded);
+  allocator.Free(first.block);
+  bool held = true;
+  const Watch watch(Sabotage::kNone, [&] {
+    if (std::exchange(held, false)) host.sim.release(recorded->handle());
+  });
+  allocator.Free(allocator.AllocateForGraph(kGranule, recorded).block);
+  EndCapture(host, *recorded);
+  const bool waited = !std::exchange(held, false);
+  if (!waited) host.sim.release(recorded->handle());
+  Expect(waited, "the graph got memory with work on it");
+}
+
 // It must fail within the seeds of a quick run, and for the right reason.
 void TestARemovedWaitIsNoticed(const Host& host, Sabotage sabotage, const std::string& symptom) {
   Tally tally;
@@ -522,6 +555,7 @@ int main(int count, char** arguments) {
   gpustream::Census::sweeps = false;
   return Main(count, arguments, [](const Host& host) {
     TestTheAllocatorAgreesWithTheModel(host);
+    TestAGraphFollowsAStreamThatWasOnlyRecorded(host);
     TestARemovedWaitIsNoticed(host, Sabotage::kStreamsDoNotWait, "wrong data");
     TestARemovedWaitIsNoticed(host, Sabotage::kEventsAreDone, "still needed by");
     TestARemovedWaitIsNoticed(host, Sabotage::kStreamsAreIdle, "still needed by");

@@ -110,7 +110,7 @@ void RecordGraphBlock(py::handle self, py::handle stream_object) {
 
 void PrepareForCapture(py::handle self) {
   const BrieflyWithoutGil released;
-  TenantOf(self)->allocator->PrepareForCapture();
+  TenantOf(self)->allocator->PrepareForCapture(TenantOf(self)->stream);
 }
 
 py::bool_ RecordUse(py::handle self, py::handle address, py::handle stream_object) {

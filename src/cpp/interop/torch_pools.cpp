@@ -173,7 +173,7 @@ void TorchPools::Begin(Key key, torch::StreamFilter filter) {
   if (is_capture) {
     for (const auto& each : Routes::Get().TenantsOn(TorchDriver(), key.first)) {
       if (each != tenant && each->stream->handle() != stream) continue;
-      CallWithoutGil([&] { each->allocator->PrepareForCapture(); });
+      CallWithoutGil([&] { each->allocator->PrepareForCapture(each->stream); });
     }
     SetWorkspacesAside(stream, key, tenant);
   } else if (KindOf(key) == Kind::kDevices) {

@@ -138,9 +138,11 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
   }
 }
 
-void Allocator::PrepareForCapture() {
+void Allocator::PrepareForCapture(const std::shared_ptr<GpuStream>& stream) {
   RefuseInForkedChild();
   const std::lock_guard lock(heap_->lock);
+  // It may have work on blocks that it was only recorded on, or is yet to be.
+  heap_->order().LaneFor(*stream).Attach(stream);
   heap_->order().SealOwnWork();
 }
 

@@ -89,8 +89,8 @@ class Allocator {
   // For a graph, so `stream` may be capturing. No queued work can touch the block, except what
   // `stream` had queued when its capture began. May wait for the device's own work.
   Allocation AllocateForGraph(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
-  // Call it just before a stream begins to capture, and AllocateForGraph has no exception.
-  void PrepareForCapture();
+  // Call it just before `stream` may begin to capture, and AllocateForGraph has no exception.
+  void PrepareForCapture(const std::shared_ptr<GpuStream>& stream);
   // The same for Free: false means "call Free".
   bool TryFree(Block* block) noexcept;
   // Never waits for queued work. It waits for another thread's driver calls on this allocator only
