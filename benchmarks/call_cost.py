@@ -61,6 +61,7 @@ def namespaces() -> list[dict[str, Any]]:
     from cuda.bindings import driver
     from cuda.core import Device
 
+    os.environ["GPUSTREAM_ALLOCATOR"] = "regions"  # the null driver maps no pages
     ours = objects_of(gpustream.Runtime().devices[0])
     Device().set_current()
     handles = {"stream": driver.cuStreamCreateWithPriority(1, 0)[1]}

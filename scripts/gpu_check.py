@@ -93,7 +93,7 @@ def steps(out: Path, hardware_tests: Iterable[Step], rehearse: bool) -> Iterator
     yield Step("every real model", f"{models} --duration 0.5 -o {saved('all-models.json')}", 90)
     yield Step("latency with CuPy", f"{bench} --cupy --duration 2", 40)
     if not rehearse:  # its peer is cuMemAllocAsync, which the stand-in lacks
-        yield Step("allocator", "benchmarks/allocator.py --quick --only gpu", 60)
+        yield Step("allocator", "benchmarks/allocator.py --quick --only gpu", 120)  # it compiles
     yield Step("latency sweep", f"{bench} --sweep --duration 0.5 --plot {saved('sweep.png')}", 90)
 
 
