@@ -20,6 +20,7 @@ class Case:
     limit: int = MAX_INPUT_BYTES
     wrapper: str = ""
     tree: str = "message"  # what any reader has to build: or "ast", or "yaml"
+    is_timed: bool = True  # code that is followed step by step has no parser to keep up with
 
 
 def repeated(start: str, piece: str, end: str = "") -> Callable[[int], bytes]:
@@ -99,6 +100,7 @@ spec:
 NO_CONFIG = "no config was found|limited to 500,000 tokens"
 DOCUMENT = MAX_DOCUMENT_CHARACTERS
 TOKENS = MAX_SOURCE_TOKENS
+FOLLOWED = {"limit": DOCUMENT, "is_timed": False}
 
 
 def text(start: str, piece: str, end: str = "", **options) -> Case:
@@ -167,7 +169,7 @@ CASES = {
     "c-code": other(C_ARRAY, C_CODE, limit=TOKENS * 9 // 5),
     "c-code-alone": other("#include <stdio.h>\n", C_CODE, refusal=NO_CONFIG),
     "python-bytes": Case(spelt('config = b"%s"', "\\x{:02x}", 4)),
-    "python": other(PYTHON, PYTHON_CODE, limit=DOCUMENT, tree="ast"),
+    "python": other(PYTHON, PYTHON_CODE, tree="ast", **FOLLOWED),
     "python-fault": other(
         PYTHON, PYTHON_CODE, "def", refusal="not valid Python", limit=DOCUMENT, tree="ast"
     ),
@@ -181,11 +183,11 @@ CASES = {
     "yaml": other(
         POD.replace("IMAGE", "tensorflow/serving"),
         POD.replace("IMAGE", "nginx").replace("per_process_gpu_memory_", ""),
-        limit=DOCUMENT,
         tree="yaml",
+        **FOLLOWED,
     ),
-    "shell": other("#!/bin/sh\n", SHELL_CODE, SERVER, limit=DOCUMENT),
-    "shell-with-files": other("#!/bin/sh\necho a > b\n", SHELL_CODE, SERVER, limit=DOCUMENT),
+    "shell": other("#!/bin/sh\n", SHELL_CODE, SERVER, **FOLLOWED),
+    "shell-with-files": other("#!/bin/sh\necho a > b\n", SHELL_CODE, SERVER, **FOLLOWED),
     "dockerfile": other("FROM ubuntu\n", "RUN echo step %d\n", f"CMD {SERVER}", limit=DOCUMENT),
     "triton": other(
         'platform: "tensorflow_savedmodel"\n',

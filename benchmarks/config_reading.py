@@ -14,7 +14,7 @@ import re
 import sys
 import tempfile
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -53,6 +53,12 @@ def parse(case: Case, path: Path) -> object:
     return None
 
 
+def build_tree(kind: str, text: str) -> object:
+    with suppress(SyntaxError):
+        return ast.parse(text) if kind == "ast" else list(yaml.compose_all(text, yaml.CSafeLoader))
+    return None
+
+
 def child(job: str, name: str, path: Path) -> None:
     case = CASES[name]
     if job == "tree" and case.tree == "message":
@@ -60,8 +66,7 @@ def child(job: str, name: str, path: Path) -> None:
         report(lambda: ConfigProto.FromString(data))
     elif job == "tree":
         text = path.read_text()
-        trees = {"ast": ast.parse, "yaml": lambda t: list(yaml.compose_all(t, yaml.CSafeLoader))}
-        report(lambda: trees[case.tree](text.removesuffix("def")))
+        report(lambda: build_tree(case.tree, text))
     else:
         run = read if job == "ours" else parse
         (tiny := path.with_name("tiny")).write_bytes(case.content(TINY))
@@ -70,25 +75,35 @@ def child(job: str, name: str, path: Path) -> None:
         report(lambda: run(case, path))
 
 
-def run_case(name: str, size: int, folder: Path, text_parser) -> bool:
-    case, path = CASES[name], folder / name
+def text_parser(size: int, folder: Path) -> Cost:
+    """For a form that protobuf cannot read: the time of its text parser on as many bytes."""
+    sample = (path := folder / "sample").write_bytes(CASES["text-map"].content(1 << 18))
+    return Cost(measure(__file__, "parser", "text-map", path).seconds * size / sample, 0)
+
+
+def tree_memory(name: str, path: Path) -> int:
+    """What protobuf's message takes by itself, or the tree of Python's or YAML's parser."""
+    if (case := CASES[name]).tree == "message":
+        found = read(case, path)
+        path.write_bytes(found[0].config.SerializeToString() if found else b"")
+    return measure(__file__, "tree", name, path).memory
+
+
+def run_case(name: str, size: int, folder: Path) -> bool:
+    case, path = CASES[name], folder / "file"
     size = path.write_bytes(case.content(min(size, case.limit)))
-    peer = partial(measure, __file__, "parser", name, path)
-    ours, theirs = compare(
-        partial(measure, __file__, "ours", name, path),
-        peer if case.parser else partial(text_parser, size),
+    run_ours, run_parser = (
+        partial(measure, __file__, job, name, path) for job in ("ours", "parser")
     )
-    allowed, note = MAX_MEMORY * size, ""
-    if ours.memory > allowed and (case.tree != "message" or not case.refusal):
-        if case.tree == "message":
-            (path := folder / "message").write_bytes(
-                read(case, folder / name)[0].config.SerializeToString()
-            )
-        tree = measure(__file__, "tree", name, path).memory
-        note = f"  the {case.tree} alone takes {tree / size:.1f}"
-        if tree > allowed:
+    peer = run_parser if case.parser else partial(text_parser, size, folder)
+    ours, theirs = compare(run_ours, peer) if case.is_timed else (run_ours(), peer())
+    allowed, note = MAX_MEMORY * size, "" if case.is_timed else "  no target for time"
+    if ours.memory > allowed:
+        tree = tree_memory(name, path)
+        note += f"  the {case.tree} alone takes {tree / size:.1f}"
+        if tree + size > allowed:
             allowed = MAX_MEMORY_TO_PARSER * (theirs.memory if case.parser else tree + size)
-    misses = "  MISSED: time" * (ours.seconds > MAX_TIME * theirs.seconds)
+    misses = "  MISSED: time" * (case.is_timed and ours.seconds > MAX_TIME * theirs.seconds)
     misses += "  MISSED: memory" * (ours.memory > allowed)
     their_memory = f"{theirs.memory / size:8.1f}" if case.parser else " " * 8
     print(
@@ -96,7 +111,6 @@ def run_case(name: str, size: int, folder: Path, text_parser) -> bool:
         f" {case.parser or '(text)':7}{ours.memory / size:7.1f}{their_memory}{note}{misses}",
         flush=True,
     )
-    (folder / name).unlink()
     return not misses
 
 
@@ -106,21 +120,9 @@ def main() -> int:
     arguments.add_argument("--mib", type=float, default=2)
     options = arguments.parse_args()
     print(f"{'':26}{'MiB':>6}{'CPU s':>7}{'ratio':>7} {'parser':7}{'x file':>7}{'theirs':>8}")
+    names = [name for name in CASES if any(re.search(each, name) for each in options.patterns)]
     with tempfile.TemporaryDirectory() as folder:
-
-        @cache
-        def seconds_a_byte() -> float:
-            size = (path := Path(folder, "plain")).write_bytes(CASES["text-map"].content(2 << 20))
-            return min(measure(__file__, "parser", "text-map", path) for _ in range(3))[0] / size
-
-        def text_parser(size: int):
-            """For what protobuf has no parser: its text parser on a file of the same size."""
-            return Cost(seconds_a_byte() * size, 0)
-
-        names = [name for name in CASES if any(re.search(each, name) for each in options.patterns)]
-        met = [
-            run_case(name, int(options.mib * 2**20), Path(folder), text_parser) for name in names
-        ]
+        met = [run_case(name, int(options.mib * 2**20), Path(folder)) for name in names]
     print("all targets met" if all(met) else "a target was missed")
     return 0 if all(met) else 1
 

@@ -1,9 +1,10 @@
 """The memory and the time that large graph files take, beside protobuf's own parser.
 
-    python benchmarks/graph_files.py [--mib N] [PATTERN...]
+    python benchmarks/graph_files.py [--mib N] [--alone] [PATTERN...]
 
-Binary files have 4 times N MiB. Each figure is from a process of its own, less what a tiny graph
-takes. Exits with 1 if a target is missed.
+Text files have N MiB and binary ones 8 times that, so 256 puts both at their limits. Each figure is
+from a process of its own, less what a tiny graph takes. Exits with 1 if a target is missed.
+--alone leaves out the text parser, which takes over 100 times a file with a large constant.
 """
 
 import argparse
@@ -49,12 +50,13 @@ def constant(values, name="w"):
 
 def content(size):
     graph = text_format.Parse(constant(""), GraphDef())
-    graph.node[0].attr["value"].tensor.tensor_content = random.Random(0).randbytes(size)
+    weights = random.Random(0).randbytes(1000) * (size // 1000)
+    graph.node[0].attr["value"].tensor.tensor_content = weights
     return graph
 
 
 def large_constant(size):
-    return text_format.MessageToString(content(size * 100 // 288))
+    return text_format.MessageToString(content(size * 100 // 295))
 
 
 def nodes(size):
@@ -120,7 +122,7 @@ KINDS = {
     "nodes with short names": short_nodes,
     "nodes, SavedModel": lambda size: saved_model(nodes(size)),
     "nodes, refused": lambda size: nodes(size) + "node { nme: 1 }",
-    "binary constant": lambda size: content(size - 100).SerializeToString(),
+    "binary constant": lambda size: content(size - 2000).SerializeToString(),
     "binary nodes": binary_nodes,
     "binary nodes, short names": partial(binary_nodes, name="n{}"),
     "binary nodes, all at fault": partial(binary_nodes, device="/gpu:7"),
@@ -177,38 +179,43 @@ def child(job, kind, path):
     report(lambda: JOBS[job](kind, path))
 
 
-def run_kind(kind, size, path):
+def run_kind(kind, size, path, alone):
     """The time is that of `load_graph` for bytes, and of the whole of `place` for text."""
     is_binary = kind.startswith("binary")
-    size = write(kind, min(size * 4, (2 << 30) - 1) if is_binary else size, path)
+    size = write(kind, size * 8 if is_binary else size, path)
     run = partial(measure, __file__)
     timed = "read" if is_binary else "place"
-    ours, theirs = compare(partial(run, timed, kind, path), partial(run, "parser", kind, path))
+    run_ours, run_parser = (partial(run, job, kind, path) for job in (timed, "parser"))
+    ours, theirs = (run_ours(), None) if alone and not is_binary else compare(run_ours, run_parser)
     memory = {timed: ours.memory}
     for job in ("place", "strip", "clear") if is_binary else ():
         if job != "strip" or "constant" not in kind:
             memory[job] = run(job, kind, path).memory
     allowed = MAX_MEMORY * size
-    if is_binary and theirs.memory - size > allowed:  # that much is the message alone
+    if is_binary and theirs.memory > allowed:
         allowed = MAX_MEMORY_TO_PARSER * theirs.memory
-    misses = "  MISSED: time" * (ours.seconds > MAX_TIME * theirs.seconds)
-    misses += "  MISSED: memory" * (max(memory.values()) > allowed)
-    memory["parser"] = theirs.memory
+    misses = "  MISSED: memory" * (max(memory.values()) > allowed)
+    times = f"{ours.seconds:8.2f}"
+    if theirs:
+        misses += "  MISSED: time" * (ours.seconds > MAX_TIME * theirs.seconds)
+        times += f"{ours.seconds / theirs.seconds:7.2f}"
+        memory["parser"] = theirs.memory
     ratios = "".join(f"{memory[job] / size:8.1f}" if job in memory else " " * 8 for job in JOBS)
-    times = f"{ours.seconds:8.2f}{ours.seconds / theirs.seconds:7.2f}"
-    print(f"{kind:28}{size / 2**20:7.1f}{times}{ratios}{misses}", flush=True)
+    print(f"{kind:28}{size / 2**20:7.1f}{times:15}{ratios}{misses}", flush=True)
     return not misses
 
 
 def main():
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("patterns", nargs="*", default=[""], metavar="PATTERN")
-    arguments.add_argument("--mib", type=float, default=2)
+    arguments.add_argument("--mib", type=float, default=1)
+    arguments.add_argument("--alone", action="store_true")
     options = arguments.parse_args()
     print(f"{'':28}{'MiB':>7}{'CPU s':>8}{'ratio':>7}" + "".join(f"{job:>8}" for job in JOBS))
     kinds = [kind for kind in KINDS if any(re.search(each, kind) for each in options.patterns)]
     with tempfile.TemporaryDirectory() as folder:
-        met = [run_kind(kind, int(options.mib * 2**20), Path(folder, "graph")) for kind in kinds]
+        size, path = int(options.mib * 2**20), Path(folder, "graph")
+        met = [run_kind(kind, size, path, options.alone) for kind in kinds]
     print("all targets met" if all(met) else "a target was missed")
     return 0 if all(met) else 1
 

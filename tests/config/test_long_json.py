@@ -7,6 +7,7 @@ import pytest
 from google.protobuf import json_format
 
 from gpustream import InputError, parse_config
+from gpustream._proto.serving_adapter import ADAPTER_URL
 from gpustream.config import ConfigProto
 from gpustream.config.formats import long_json
 
@@ -72,3 +73,17 @@ def test_protobuf_gets_every_item():
 def test_faults_are_named(text, cause):
     with pytest.raises(InputError, match=cause):
         parse_config(text)
+
+
+def test_a_long_config_in_a_serving_file():
+    counts = {f"T{number}": number for number in range(50)}
+    bundle = {"numLoadThreads": 1, "sessionConfig": {"deviceCount": counts}}
+    adapter = {"sourceAdapterConfig": {"@type": ADAPTER_URL, "legacyConfig": bundle}}
+    other = {
+        "sourceAdapterConfig": {
+            "@type": ADAPTER_URL,
+            "legacyConfig": {"sessionConfig": {"deviceFilters": ["a"] * 20}},
+        }
+    }
+    text = json.dumps({"platformConfigs": {"other": other, "tensorflow": adapter}})
+    assert parse_config(text) == ConfigProto(device_count=counts)

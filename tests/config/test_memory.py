@@ -49,10 +49,11 @@ def test_peak(form):
         (f"cluster_def {{\n{JOBS}job {{ nme: 1 }}\n{JOBS}}}", "line 3002: .*cluster_def.job.name"),
         (f"cluster_def {{\n{JOBS}}}\ncluster_def {{}}", r"line 3003: .*twice \(first on line 1\)"),
         (f"cluster_def {{\n{JOBS}", "line 1: cluster_def is never closed"),
+        (f"cluster_def {{ job {{\n{JOBS}}}", "line 1: cluster_def is never closed"),
         ("device_filters: [" + '"a", ' * 5000 + "1" + ', "a"' * 5000 + "]", "filters takes a"),
         ("allow_soft_placement: true\n" + "#\n" * 9000 + "a {" * 101, "deeper than the limit"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_fault_far_into_a_file_is_explained(text, cause):
     with pytest.raises(InputError, match=cause):

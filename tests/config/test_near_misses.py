@@ -141,3 +141,8 @@ def test_inline_python_gets_its_commands_variables():
 def test_a_config_that_no_session_gets(session, codes):
     read = read_config(f"{IMPORT}c = tf.ConfigProto(allow_soft_placement=True)\n{session}".encode())
     assert [notice.code for notice in read.notices] == codes
+
+
+def test_a_call_in_a_comment_builds_nothing():
+    with pytest.raises(InputError, match="no config was found"):
+        parse_config("import tensorflow as tf\n# config = tf.ConfigProto()\nprint(tf)\n")

@@ -74,7 +74,7 @@ def read_configs(source: Any, *, form: str | None = None) -> list[ReadConfig | I
         return [source]
     name = "<config>"
     if isinstance(source, str | os.PathLike):
-        name, source = files.source_name(source), _read_file(source)
+        name = files.source_name(source)
     try:
         found = [_named(each, name) for each in _read(source, form)]
     except Unreadable as fault:
@@ -131,10 +131,12 @@ def _read_file(path: str | os.PathLike[str]) -> bytes:
 
 
 def _read(source: Any, form: str | None) -> Sequence[Found]:
+    if isinstance(source, str | os.PathLike):
+        return detection.read_bytes(lambda: _read_file(source), form)
     if isinstance(source, bytes | bytearray | memoryview):
         if memoryview(source).nbytes > MAX_INPUT_BYTES:
             raise Unreadable(f"larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
-        return detection.read_bytes(bytes(source), form)
+        return detection.read_bytes(lambda: bytes(source), form)
     if isinstance(source, Mapping):
         return [read_dict(source, form)]
     type_name = getattr(getattr(source, "DESCRIPTOR", None), "full_name", type(source).__name__)

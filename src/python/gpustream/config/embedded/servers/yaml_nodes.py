@@ -37,7 +37,7 @@ class Node:
 
     @property
     def text(self) -> str:
-        return str(self.raw.value) if self and isinstance(self.raw, yaml.ScalarNode) else ""
+        return _text(self.raw)
 
     @property
     def word(self) -> Word:
@@ -53,26 +53,33 @@ class Node:
 
     def pairs(self) -> dict[str, Node]:
         """The entries of a mapping, with those that `<<` merges in."""
+        if not isinstance(self.raw, yaml.MappingNode):
+            return {}
         found: dict[str, Node] = {}
         mappings, seen = [self], set()
         for mapping in mappings:
             if isinstance(mapping.raw, yaml.MappingNode) and id(mapping.raw) not in seen:
                 seen.add(id(mapping.raw))
-                own = {Node(key).text: Node(value) for key, value in mapping.raw.value}
-                merged = own.pop("<<", Node())
-                mappings += merged.items() or [merged]
+                own = {_text(key): Node(value) for key, value in mapping.raw.value}
+                if (merged := own.pop("<<", None)) is not None:
+                    mappings += merged.items() or [merged]
                 found = own | found
         return found
 
     def descendants(self) -> Iterator[Node]:
-        """Itself and all below it, in order, and once however many aliases name it."""
+        """Itself and the lists and mappings below it, in order, and once whatever names them."""
         pending, seen = [self], set()
         while pending:
             node = pending.pop()
             if id(node.raw) not in seen:
                 seen.add(id(node.raw))
                 yield node
-                pending += reversed([*node.items(), *node.pairs().values()])
+                below = reversed(node.items() or node.pairs().values())
+                pending += (each for each in below if not isinstance(each.raw, yaml.ScalarNode))
+
+
+def _text(raw: Any) -> str:
+    return raw.value if isinstance(raw, yaml.ScalarNode) and not raw.tag.endswith(":null") else ""
 
 
 def load_documents(text: str) -> list[Node]:
