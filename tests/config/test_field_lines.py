@@ -60,3 +60,12 @@ def test_each_field_has_its_line(content, above):
     read = read_config(content.encode())
     expected = {path: line and line + above for path, line in LINES.items()}
     assert {path: read.line_of(path) for path in LINES} == expected
+
+
+def test_lines_are_kept_for_the_first_values_only():
+    filters = "device_filters: [" + '"a", ' * 5000 + '"a"]\n'
+    read = read_config(
+        f"\nallow_soft_placement: true\n{filters}use_per_session_threads: 1".encode()
+    )
+    assert read.line_of("allow_soft_placement") == 2
+    assert read.line_of("use_per_session_threads") is None
