@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from gpustream import InputError, parse_config
+from gpustream import InputError, parse_config, plan
 from gpustream.config import ConfigProto
 from gpustream.config.formats.wrappers import serving_text
 
@@ -63,3 +63,9 @@ def test_a_fault_far_into_a_file_is_explained(text, cause):
 def test_python_too_long_to_follow_may_still_hold_the_bytes():
     text = "import tensorflow\n" + f"# {'a' * 1000}\n" * 1100 + 'config = b"\\x38\\x01"\n'
     assert parse_config(text) == ConfigProto(allow_soft_placement=True)
+
+
+def test_a_map_of_many_keys_does_not_give_as_many_findings():
+    config = ConfigProto(device_count={f"KEY_{number}": 1 for number in range(500)})
+    findings = plan(config, gpus="t4", env={}).findings
+    assert sum(finding.code == "device-count-ignored" for finding in findings) == 100

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import re
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 ENTRIES = f"{EXPERIMENTAL}.virtual_devices"
 _LIST = "gpu_options.visible_device_list"
+_MAX_REPORTED_KEYS = 100
 _GPU_COUNT = 'device_count["GPU"]'
 _TYPES = "TF_ENABLED_DEVICE_TYPES"
 _DEFAULT_MIN_SM_COUNT = 8
@@ -32,8 +34,8 @@ _FILTER_PART = re.compile(
 
 def count_cpus(config: ConfigProto, host: Host, findings: Findings) -> int:
     """The number of CPU devices. Also reports the counts that do nothing."""
-    for key, number in sorted(config.device_count.items()):
-        field = f'device_count["{key[:80]}"]'
+    for key in heapq.nsmallest(_MAX_REPORTED_KEYS, config.device_count):
+        field, number = f'device_count["{key[:80]}"]', config.device_count[key]
         if key == "GPU" and number < 0:
             message = f"A count of {number} sets no limit: every GPU is used."
             findings.add("device-count-ignored", field, message, "Use 0 for no GPU, or remove it.")
