@@ -10,6 +10,7 @@ pair of rounds whose ratio is the median. The exit code is 1 if a target is miss
 from __future__ import annotations
 
 import contextlib
+import importlib
 import multiprocessing
 import random
 import sys
@@ -29,6 +30,9 @@ CASES = {
     "torch.empty in a block": (EMPTY, "block()", 1.0),
     "torch.empty outside": (EMPTY, "nothing()", None),
     "entering and leaving": ("with block(): pass", "nothing()", 1.5),
+    # From here on CuPy is imported, and a block follows its allocations.
+    "that, beside CuPy": ("with block('torch'): pass", "beside_cupy()", 1.5),
+    "that, binding both": ("with block(): pass", "beside_cupy()", None),
 }
 MOST_UNCAPPED = 1.05
 
@@ -44,15 +48,23 @@ def uncapped_bytes() -> int:
     return free_before - torch.cuda.mem_get_info()[0]
 
 
+def beside_cupy() -> contextlib.nullcontext[object]:
+    return contextlib.nullcontext(importlib.import_module("cupy"))
+
+
 def serve(requests: Connection, installs: bool) -> None:
-    names: dict[str, Any] = {"torch": torch, "nothing": contextlib.nullcontext}
+    names: dict[str, Any] = {
+        "torch": torch,
+        "nothing": contextlib.nullcontext,
+        "beside_cupy": beside_cupy,
+    }
     if installs:
         gpustream.interop.torch.install()
         device = gpustream.Runtime([gpustream.Slice("256MiB")])[0]
-        names["block"] = lambda: device.use()
+        names["block"] = lambda *libraries: device.use(*libraries)
     else:
         stream = torch.cuda.Stream()
-        names["block"] = lambda: torch.cuda.stream(stream)
+        names["block"] = lambda *_: torch.cuda.stream(stream)
     names["cuda"] = torch.device("cuda")
     while (case := requests.recv()) in CASES:
         statement, around, _ = CASES[case]

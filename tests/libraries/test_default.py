@@ -170,6 +170,15 @@ def test_cupy_without_a_pool_is_counted_and_keeps_its_kind_of_memory(cupy, gpu, 
     assert (type(kept[0].data.mem), len(escapes(caplog))) == (cupy.cuda.Memory, 1)
 
 
+def test_an_allocator_that_is_set_during_a_block_stays_and_is_told_of(cupy, gpu, caplog):
+    pooled, own = cupy.cuda.get_allocator(), cupy.cuda.MemoryPool().malloc
+    with gpu["serve"].use("cupy", default=True):
+        in_a_thread(cupy.cuda.set_allocator, own)
+    found = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(pooled)
+    assert (found, "allocator was replaced" in caplog.text) == (own, True)
+
+
 @pytest.mark.route("pool")
 @pytest.mark.parametrize("default", [True, False])
 def test_without_install_a_late_backward_is_charged_or_told_of(torch, gpu, caplog, default):

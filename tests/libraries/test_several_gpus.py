@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 import standin
 from gpustream import Runtime, Slice
 from libraries.processes import in_own_process
@@ -9,13 +11,14 @@ from libraries.tensors import in_use_mib
 from support import MIB, busy
 
 
+@pytest.mark.parametrize("capability", ["9.0", "8.0"], ids=["peers", "not peers"])
 @in_own_process
-def test_a_tensor_moves_between_capped_devices(route):
+def test_a_tensor_moves_between_capped_devices(route, capability):
     import torch
 
     if standin.ACTIVE:
         one = os.environ["GPUSTREAM_SIM_GPUS"].split(";")[0]
-        os.environ["GPUSTREAM_SIM_GPUS"] = f"{one};{one}"
+        os.environ["GPUSTREAM_SIM_GPUS"] = f"{one};{one.replace(' 9.0 ', f' {capability} ')}"
     if torch.cuda.device_count() < 2:
         assert not standin.ACTIVE
         return

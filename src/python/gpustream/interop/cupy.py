@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -80,8 +81,13 @@ class _Watch:
         cupy.cuda.set_allocator(self._hook)
 
     def _remove_hook(self, cupy: Any) -> None:
-        if cupy.cuda.get_allocator() is self._hook:  # else the program has set its own since
+        if cupy.cuda.get_allocator() is self._hook:
             cupy.cuda.set_allocator(self._outer)
+        else:
+            logging.getLogger("gpustream").warning(
+                "CuPy's allocator was replaced while a use() block was open, so other threads' "
+                "arrays were neither charged nor counted from then on. Set it before the block."
+            )
 
     def _allocate(self, cupy: Any, outer: Callable[[int], Any], nbytes: int) -> Any:
         gpu = cupy.cuda.runtime.getDevice()
