@@ -8,6 +8,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -137,8 +138,7 @@ class TorchPools {
   // Call it under `mutex_`. Null if the address is in none.
   const Segment* FindSegment(void* pointer) const;
   // Removes the entries that `wanted` picks, and does the frees that they put off.
-  template <typename Predicate>
-  void SettleReaders(bool tell_torch, Predicate wanted);
+  void SettleReaders(bool tell_torch, const std::function<bool(const Readers&)>& wanted);
   void DropWorkspaces();
   // Before a capture, so that graphs of two payers, which may run at once, share no workspace.
   void SetWorkspacesAside(CUstream stream, Key key, const std::shared_ptr<Tenant>& tenant);

@@ -39,9 +39,10 @@ struct SourceLocation {
   std::uint32_t line;
 };
 
-// As in 2.11, which cannot drop the workspaces of one stream by itself.
+// No name spells out this layout, so it is used only with the releases that FindWorkspaces lists.
+template <typename Workspace>
 struct Workspaces {
-  std::map<std::tuple<void*, void*>, DataPtr> by_handle_and_stream;
+  std::map<std::tuple<void*, void*>, Workspace> by_handle_and_stream;
   std::shared_mutex mutex;
 };
 
@@ -61,7 +62,8 @@ struct Pieces {
   void (*report_to_profiler)(void*, std::int64_t, std::size_t, std::size_t, Device) = nullptr;
   bool (*is_profiling)() = nullptr;
   void (*drop_workspaces)(CUstream) = nullptr;
-  std::array<Workspaces& (*)(), 2> workspaces{};
+  std::array<void* (*)(), 2> workspaces{};
+  decltype(&TakeBlasWorkspaces) take_workspaces = nullptr;
 
   std::string hidden;
   std::map<const void*, std::size_t> slots;  // by the address of a member of `native`
@@ -221,12 +223,36 @@ bool FindMethods(Pieces& pieces) {
               "StateEE");
 }
 
-bool FindWorkspaces(Pieces& pieces, bool is_2_11) {
+template <typename Workspace>
+std::shared_ptr<void> TakeWorkspaces(CUstream stream) {
+  const auto taken = std::make_shared<std::vector<Workspace>>();
+  for (const auto find : GetPieces().workspaces) {
+    auto& all = *static_cast<Workspaces<Workspace>*>(find());
+    const std::lock_guard lock(all.mutex);
+    for (auto& [key, workspace] : all.by_handle_and_stream) {
+      if (std::get<1>(key) == stream) taken->push_back(std::move(workspace));
+    }
+    std::erase_if(all.by_handle_and_stream,
+                  [&](const auto& entry) { return std::get<1>(entry.first) == stream; });
+  }
+  return taken->empty() ? nullptr : taken;
+}
+
+// 2.11 cannot drop the workspaces of one stream by itself. From 2.16 on, none is kept by default.
+bool FindWorkspaces(Pieces& pieces, const std::string& release) {
+  const auto is_among = [&](std::initializer_list<const char*> releases) {
+    return std::ranges::count(releases, release) > 0;
+  };
+  if (FindFunction(pieces.workspaces[0], "_ZN2at4cuda33cublas_handle_stream_to_workspaceEv") &&
+      FindFunction(pieces.workspaces[1], "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv")) {
+    if (is_among({"2.11", "2.12"})) pieces.take_workspaces = TakeWorkspaces<DataPtr>;
+    if (is_among({"2.13", "2.14", "2.15", "2.16"})) {
+      pieces.take_workspaces = TakeWorkspaces<std::pair<DataPtr, std::size_t>>;
+    }
+  }
   return FindFunction(pieces.drop_workspaces,
                       "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st") ||
-         (is_2_11 &&
-          FindFunction(pieces.workspaces[0], "_ZN2at4cuda33cublas_handle_stream_to_workspaceEv") &&
-          FindFunction(pieces.workspaces[1], "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv"));
+         pieces.take_workspaces != nullptr;
 }
 
 // std::exception is c10::Error's only base, and its destructor is virtual.
@@ -251,7 +277,7 @@ std::vector<std::string> Inspect(const std::string& release, const std::string& 
   expect("profiler", FindFunction(pieces.report_to_profiler,
                                   "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE") &&
                          FindFunction(pieces.is_profiling, "_ZN3c1022memoryProfilingEnabledEv"));
-  expect("workspaces", FindWorkspaces(pieces, release == "2.11"));
+  expect("workspaces", FindWorkspaces(pieces, release));
   return missing;
 }
 
@@ -322,18 +348,8 @@ void DropBlasWorkspaces(CUstream stream) {
 }
 
 std::shared_ptr<void> TakeBlasWorkspaces(CUstream stream) {
-  const auto taken = std::make_shared<std::vector<DataPtr>>();
-  for (const auto find : GetPieces().workspaces) {
-    if (find == nullptr) continue;
-    Workspaces& all = find();
-    const std::lock_guard lock(all.mutex);
-    for (auto& [key, workspace] : all.by_handle_and_stream) {
-      if (std::get<1>(key) == stream) taken->push_back(std::move(workspace));
-    }
-    std::erase_if(all.by_handle_and_stream,
-                  [&](const auto& entry) { return std::get<1>(entry.first) == stream; });
-  }
-  return taken->empty() ? nullptr : taken;
+  const auto take = GetPieces().take_workspaces;
+  return take == nullptr ? nullptr : take(stream);
 }
 
 void ThrowOutOfMemory(const std::string& cause) {

@@ -101,7 +101,7 @@ bool IsProfilingMemory();
 void ReportToProfiler(void* pointer, std::int64_t nbytes, std::size_t in_use_bytes, Gpu gpu);
 // Does nothing if the piece is missing.
 void DropBlasWorkspaces(CUstream stream);
-// PyTorch forgets them, and they live as long as the result. Null if it has none, and after 2.11.
+// PyTorch forgets them, and they live as long as the result. Null if it has none, and after 2.16.
 std::shared_ptr<void> TakeBlasWorkspaces(CUstream stream);
 
 // Throws PyTorch's c10::OutOfMemoryError, which Python sees as torch.OutOfMemoryError and which
