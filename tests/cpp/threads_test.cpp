@@ -3,12 +3,14 @@
 #include <atomic>
 #include <deque>
 #include <future>
+#include <memory>
 #include <random>
 #include <thread>
 #include <vector>
 
 #include "check.hpp"
 #include "memory/allocator.hpp"
+#include "stream/wait.hpp"
 
 namespace gpustream::test {
 namespace {
@@ -18,7 +20,7 @@ constexpr int kThreads = 8;
 
 // Allocates, fills, checks and frees at random, always close to the limit.
 void Churn(const std::shared_ptr<Context>& context, std::array<Allocator, 2>& allocators, int seed,
-           int steps, std::atomic<int>& refusals) {
+           int steps, std::atomic<int>& refusals, bool lends = false) {
   struct Live {
     Allocator& allocator;
     std::shared_ptr<GpuStream> stream;
@@ -39,6 +41,7 @@ void Churn(const std::shared_ptr<Context>& context, std::array<Allocator, 2>& al
       const std::size_t nbytes = 1 + random() % (random() % 2 == 0 ? 8 * kMiB : 4096);
       const auto tag = static_cast<unsigned char>(random());
       live.emplace_back(allocator, stream, allocator.Allocate(nbytes, stream), nbytes, tag);
+      if (lends) allocator.MarkLent(live.back().allocation.block);
       stream->Fill(live.back().allocation.address, tag, nbytes);
     } catch (const OutOfMemoryError&) {
       ++refusals;
@@ -104,6 +107,64 @@ void TestTheLimitHolds(const Host& host, Backing backing, bool resize) {
   host.sim.set_foreign_bytes(0, 0);
 }
 
+// Lent blocks are freed during resizes, while a neighbour's work stops and starts. So pages become
+// surplus, come back, and are released by the background thread, all beside allocations.
+void TestSurplusGoesInTheBackground(const Host& host) {
+  constexpr std::size_t kSum = 128 * kMiB;
+  const auto context = Context::OfGpu(host.driver, 0);
+  const auto device_bytes = [&] { return Host::Count(host.sim.live_handles(), "device_bytes"); };
+  Allocator neighbour(context, {"neighbour", 2 * kMiB, false});
+  const auto slow = GpuStream::Create(context, 0);
+  const Allocation job = neighbour.Allocate(1, slow);
+  const auto while_held = [&](const auto& step) {
+    host.sim.hold(slow->handle());
+    slow->Fill(job.address, 1, 1);
+    step();
+    host.sim.release(slow->handle());
+  };
+  for (int round = 0; round < 4 * host.rounds; ++round) {
+    std::unique_ptr<std::array<Allocator, 2>> allocators(
+        new std::array<Allocator, 2>{Allocator(context, {"fixed", kSum / 2, false}),
+                                     Allocator(context, {"growing", kSum / 2, true})});
+    std::atomic<int> refusals = 0;
+    std::vector<std::future<void>> threads;
+    for (int seed = 3 * round; threads.size() < 3; ++seed) {
+      threads.push_back(std::async(std::launch::async, [&, seed] {
+        Churn(context, *allocators, seed, 200, refusals, true);
+      }));
+    }
+    std::mt19937_64 random(round);
+    const auto resize = [&] {
+      const std::size_t limit = 2 * kMiB * (8 + random() % 49);
+      Allocator& fixed = (*allocators)[0];
+      Throws<ConfigError>([&] {  // too much may be in use
+        Allocator::SetLimits({{{&fixed, limit}, {&(*allocators)[1], kSum - limit}}});
+        Expect(fixed.Stats().reserved_bytes == limit, "the guarantee is lost");
+      });
+    };
+    for (auto& thread : threads) {
+      const auto pause = [&] { return std::chrono::microseconds(random() % 4000); };
+      while (thread.wait_for(pause()) != std::future_status::ready) while_held(resize);
+      thread.get();
+    }
+    Allocator& fixed = (*allocators)[0];
+    Allocator::SetLimits({{{&fixed, kSum}}});
+    const Allocation whole = fixed.Allocate(kSum, GpuStream::Create(context, 0));
+    fixed.MarkLent(whole.block);
+    fixed.Free(whole.block);
+    while_held([&] {
+      Allocator::SetLimits({{{&fixed, 2 * kMiB}}});
+      Expect(fixed.Stats().surplus_bytes >= kSum - 2 * kMiB);
+      if (round % 2 == 1) allocators.reset();  // which leaves orphans
+    });
+    const Deadline within_a_minute = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+    WaitUntil([&] { return !allocators || fixed.Stats().surplus_bytes == 0; }, within_a_minute);
+    allocators.reset();
+    WaitUntil([&] { return device_bytes() == 2 * kMiB; }, within_a_minute);
+  }
+  neighbour.Free(job.block);
+}
+
 void TestCloseRacesUse(const Host& host, int seed) {
   const auto context = Context::OfGpu(host.driver, 0);
   std::array<Allocator, 2> allocators{Allocator(context, {"fixed", 32 * kMiB, false}),
@@ -133,6 +194,7 @@ int main(int count, char** arguments) {
       TestTheLimitHolds(host, backing, false);
     }
     TestTheLimitHolds(host, Backing::kVirtualMemory, true);
+    TestSurplusGoesInTheBackground(host);
     for (int round = 0; round < 3 * host.rounds; ++round) TestCloseRacesUse(host, 4 * round);
   });
 }

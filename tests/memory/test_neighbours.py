@@ -1,7 +1,6 @@
 """One device's streams are held for good, and the other still finishes whatever it does."""
 
 import contextlib
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -9,7 +8,8 @@ import pytest
 from gpustream import ConflictError, OutOfMemoryError, Slice
 from gpustream.runtime.simulator import Simulator
 from memory.raw_work import fill_unrecorded
-from support import MIB, contents, fresh_host, leaks
+from support import MIB, contents, fresh_host, leaks, run_python
+from tenants import eventually, listed
 
 
 def lent(device, nbytes):
@@ -93,11 +93,55 @@ def test_shrinking_is_at_once_and_lent_pages_go_when_the_work_has_run(open_pair,
         whole = serve.allocate(8 * MIB)
         with pytest.raises(OutOfMemoryError, match="its cap ran out"):
             serve.allocate(1)
-    deadline = time.monotonic() + 60
-    while device_mib(runtime) > 8 + 64:  # nobody calls the allocator
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+    eventually(lambda: device_mib(runtime) == 8 + 64)  # nobody calls the allocator
     whole.fill(1)
+
+
+def test_a_shrink_on_a_full_card_gets_the_end_of_its_limit_later(open_simulated):
+    """Its pages have 34 MiB, and the card has no room for the granules that make up the rest."""
+    serve, batch = runtime = open_simulated([Slice("70GiB"), Slice(8 * MIB)], simulate=fresh_host())
+    buffer = lent(serve, 70 * 1024 * MIB)
+    fill_the_card(runtime)
+    with slipping(runtime, batch.stream, buffer):
+        buffer.free()
+        runtime.set_memory_limits({serve: 1000 * MIB})
+        assert 966 * MIB < serve.memory_stats()["reserved_bytes"] < 1000 * MIB
+    eventually(lambda: device_mib(runtime) == 1000 + 8)
+    assert serve.memory_stats()["reserved_bytes"] == 1000 * MIB
+    serve.allocate(1000 * MIB)
+
+
+@pytest.mark.parametrize("tenant", [None, "both"])
+def test_a_resize_that_waits_holds_up_no_other_devices(
+    open_simulated, tenant, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GPUSTREAM_LEDGER", str(tmp_path / "ledger"))
+    slices = [Slice(64 * MIB), Slice(64 * MIB)]
+    serve, batch = runtime = open_simulated(slices, simulate=fresh_host(), tenant=tenant)
+    with ThreadPoolExecutor(2) as pool, runtime.simulator.hold(batch.stream):
+        batch.allocate(64 * MIB).fill(1)
+        shrink = pool.submit(runtime.set_memory_limits, {batch: 8 * MIB})
+        eventually(lambda: runtime.simulator.call_counts().get("cuEventQuery"))
+        pool.submit(runtime.set_memory_limits, {serve: 80 * MIB}).result(60)
+        assert not shrink.done()
+        assert listed() == ({tenant: 144 * MIB} if tenant else {})
+    shrink.result()
+    assert listed() == ({tenant: 88 * MIB} if tenant else {})
+
+
+def test_the_process_exits_while_pages_go_in_the_background():
+    done = run_python("""
+        from gpustream import Runtime, Slice
+
+        serve, batch = runtime = Runtime([Slice("4GiB"), Slice("8MiB")], simulate="t4")
+        serve.allocate(4 << 30).__dlpack__(stream=-1)
+        with runtime.simulator.hold(batch.stream):
+            batch.allocate(8).fill(1)
+            runtime.set_memory_limits({serve: "8MiB"})
+        while runtime.memory_stats()[0]["outside_caps_bytes"] > 4 << 30:
+            pass
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("grow", [False, True])
@@ -203,7 +247,8 @@ def test_pinned_memory_is_unpinned_when_the_host_runs_out(open_pair):
     assert leaks(runtime.simulator)["pinned_bytes"] == kept.nbytes
 
 
-def test_memory_that_outlives_its_runtime_goes_once_the_work_has_run(open_simulated):
+@pytest.mark.parametrize("trims", [False, True])
+def test_memory_that_outlives_its_runtime_goes_once_the_work_has_run(open_simulated, trims):
     host = fresh_host()
     earlier = open_simulated([Slice(64 * MIB)], simulate=host)
     buffer = lent(earlier[0], 32 * MIB)
@@ -213,5 +258,7 @@ def test_memory_that_outlives_its_runtime_goes_once_the_work_has_run(open_simula
         buffer.free()
         del buffer, earlier
         assert host.live_handles()["device_bytes"] == 40 * MIB
-    batch.trim()
-    assert host.live_handles()["device_bytes"] == 8 * MIB
+    if trims:
+        batch.trim()
+        assert device_mib(runtime) == 8
+    eventually(lambda: device_mib(runtime) == 8)

@@ -1,6 +1,7 @@
 """set_memory_limits moves memory between live devices, all or nothing."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -86,6 +87,20 @@ def test_a_growing_device_takes_nothing_for_a_higher_limit(backing, open_runtime
     assert holdings(runtime) == [(256, 32)]
     runtime.set_memory_limits({0: 16 * MIB})
     assert runtime[0].memory_stats()["reserved_bytes"] <= 16 * MIB
+
+
+def test_a_free_during_a_resize_shows_in_the_next_figures(open_simulated):
+    (device,) = runtime = open_simulated([Slice(8 * MIB)], simulate=fresh_host())
+    buffers = [device.allocate(256) for _ in range(1000)]
+    with ThreadPoolExecutor(1) as pool:
+        pages = runtime.simulator.call_counts()["cuMemCreate"]
+        resize = pool.submit(runtime.set_memory_limits, {device: "8GiB"})
+        while runtime.simulator.call_counts()["cuMemCreate"] == pages and not resize.done():
+            pass
+        while buffers:
+            buffers.pop().free()
+            assert device.memory_stats()["in_use_bytes"] == 256 * len(buffers)
+    resize.result()
 
 
 def test_a_failure_of_any_driver_call_leaves_the_old_limits_or_the_new(backing, open_simulated):

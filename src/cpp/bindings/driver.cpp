@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/objects.hpp"
+#include "memory/census.hpp"
 #include "stream/partition.hpp"
 
 namespace gpustream::bindings {
@@ -53,7 +54,10 @@ void BindDriver(py::module_& module) {
       .def("open_gpu", Context::OfGpu, "ordinal"_a, blocking)
       .def(
           "wait_for_releases",
-          [](const Driver& driver, int ordinal) { WaitForReleases({&driver, ordinal}); },
+          [](const Driver& driver, int ordinal) {
+            WaitForReleases({&driver, ordinal});
+            Census::Get().DestroyClearedOrphans();
+          },
           "ordinal"_a, blocking);
 
   module.def("load_driver", Driver::Load, "library"_a = Driver::kSystemLibrary,

@@ -97,12 +97,18 @@ py::dict PeekStats(py::handle self) {
   const MemoryStats stats = MemoryBox::Of(self).allocator->Stats();
   py::dict figures = ToDict(stats);
   figures["refusals"] = stats.refusals;
+  figures["surplus_bytes"] = stats.surplus_bytes;
   return figures;
 }
 
 py::dict Stats(py::handle self) {
   RunDeferred();
-  return ToDict(MemoryBox::Of(self).allocator->Stats());
+  const Allocator& allocator = *MemoryBox::Of(self).allocator;
+  if (allocator.HasUnfinishedFrees()) {
+    const BrieflyWithoutGil released;
+    allocator.FinishFrees();
+  }
+  return ToDict(allocator.Stats());
 }
 
 void ResetPeaks(py::handle self) {
@@ -204,8 +210,8 @@ void BindMemory(py::module_& module) {
                    Method<AllocateHost>("allocate_host($self, nbytes)\n--\n\n"),
                    Method<Stats>("stats($self)\n--\n\n"),
                    Method<PeekStats>("peek_stats($self)\n--\n\n"
-                                     "With `refusals`, and without first running frees that were "
-                                     "put off. It never waits."),
+                                     "With `refusals` and `surplus_bytes`, and without first "
+                                     "running frees that were put off. It never waits."),
                    Method<ResetPeaks>("reset_peaks($self)\n--\n\n"),
                    Method<LiveBlocks>("live_blocks($self)\n--\n\n"),
                    Method<Trim>("trim($self)\n--\n\n"),

@@ -236,6 +236,13 @@ MemoryStats Allocator::Stats() const {
   return heap_->counters().Read();
 }
 
+bool Allocator::HasUnfinishedFrees() const noexcept { return heap_->mailbox.MayHoldAny(); }
+
+void Allocator::FinishFrees() const {
+  RefuseInForkedChild();
+  const std::lock_guard lock(heap_->lock);
+}
+
 void Allocator::ResetPeaks() {
   RefuseInForkedChild();
   const std::lock_guard lock(heap_->lock);

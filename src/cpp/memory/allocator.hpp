@@ -20,7 +20,8 @@ struct MemoryStats {
   std::size_t peak_reserved_bytes = 0;
   std::uint64_t allocations = 0;
   std::uint64_t remaps = 0;
-  std::uint64_t refusals = 0;  // allocations that ran out of memory
+  std::uint64_t refusals = 0;     // allocations that ran out of memory
+  std::size_t surplus_bytes = 0;  // given up in a shrink, and still on the card
 };
 
 struct LiveBlock {
@@ -115,8 +116,11 @@ class Allocator {
   // touch stop counting at once and go later, unless the card cannot do without them.
   static void SetLimits(std::span<const NewLimit> limits);
 
-  // It takes no lock and makes no driver call.
+  // It takes no lock and makes no driver call. A block that Free left to another thread is in use
+  // until that thread has freed it, which FinishFrees waits for.
   MemoryStats Stats() const;
+  bool HasUnfinishedFrees() const noexcept;
+  void FinishFrees() const;
   void ResetPeaks();
   // Largest first.
   std::vector<LiveBlock> LiveBlocks(std::size_t most = SIZE_MAX) const;

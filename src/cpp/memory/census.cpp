@@ -1,6 +1,7 @@
 #include "memory/census.hpp"
 
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 
 #include "memory/waiter.hpp"
@@ -10,6 +11,19 @@ namespace {
 
 // Each look takes a heap's lock, which sends an allocation that meets it down the slow path.
 constexpr std::chrono::milliseconds kSweepPeriod{10};
+// About a millisecond of driver calls, and then long enough for a waiting thread to take the lock.
+constexpr std::size_t kPagesInATurn = 16;
+constexpr std::chrono::microseconds kBetweenTurns{100};
+
+// Repeats `turn` under a heap's lock while it returns true. The heap's own device did not ask for
+// this work, so it does not wait for all of it.
+template <typename Turn>
+void TakeTurns(Heap& heap, Turn turn) {
+  for (;; std::this_thread::sleep_for(kBetweenTurns)) {
+    const PagesLock lock(heap);
+    if (!turn()) return;
+  }
+}
 
 }  // namespace
 
@@ -34,16 +48,12 @@ void Census::Bury(std::unique_ptr<Heap> heap, Clearance clearance) {
     const std::lock_guard lock(orphans_mutex_);
     orphans_.push_back({std::move(heap), std::move(clearance)});
   }
-  DestroyClearedOrphans();
+  if (DestroyClearedOrphans()) SweepInBackground();
 }
 
-void Census::DestroyClearedOrphans() noexcept {
-  std::list<Orphan> orphans;
-  {
-    const std::lock_guard lock(orphans_mutex_);
-    orphans.swap(orphans_);
-  }
-  orphans.remove_if([](const Orphan& orphan) {
+bool Census::DestroyClearedOrphans() noexcept {
+  const std::lock_guard lock(orphans_mutex_);
+  orphans_.remove_if([](const Orphan& orphan) {
     try {
       orphan.clearance.Poll();
       return orphan.clearance.HasPassed();
@@ -53,8 +63,7 @@ void Census::DestroyClearedOrphans() noexcept {
       return false;
     }
   });
-  const std::lock_guard lock(orphans_mutex_);
-  orphans_.splice(orphans_.end(), orphans);
+  return !orphans_.empty();
 }
 
 std::size_t Census::SumOnGpu(const Context& context, Counter Counters::* figure) {
@@ -73,9 +82,11 @@ void Census::ReclaimFor(const Heap& heap) {
   for (Heap* other : heaps_) {
     if (other == &heap || &other->context().primary() != &heap.context().primary()) continue;
     if (!other->pages().growing()) continue;
-    const PagesLock lock(*other);
-    other->WithdrawIdlePages();
-    other->ReleaseCleared();
+    TakeTurns(*other, [other, first = true]() mutable {
+      if (std::exchange(first, false)) other->WithdrawIdlePages();
+      other->ReleaseCleared(kPagesInATurn);
+      return other->cleared_bytes() > 0;
+    });
   }
 }
 
@@ -84,10 +95,9 @@ bool Census::ReleaseClearedSurplus() {
   bool any_left = false;
   for (Heap* heap : heaps_) {
     if (heap->counters().surplus_bytes.get() == 0) continue;
-    const PagesLock lock(*heap);
     try {
-      heap->ReleaseClearedSurplus();
-      any_left = any_left || heap->pages().surplus() > 0;
+      TakeTurns(*heap, [&] { return !exiting_ && heap->ReleaseClearedSurplus(kPagesInATurn); });
+      any_left = any_left || heap->counters().surplus_bytes.get() > 0;
     } catch (const DriverError& error) {  // it may be another GPU's, so it is not the caller's
       any_left = any_left || !WorkWillNeverRun(error);
     }
@@ -97,16 +107,38 @@ bool Census::ReleaseClearedSurplus() {
 
 void Census::SweepInBackground() noexcept {
   if (!sweeps || sweeps_asked_++ > 0) return;
+  // The driver's own handlers were registered earlier, so they run later.
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    if (!InForkedChild()) Get().EndSweeps();
+  });
   const auto sweep = [this] {
     for (int served = 1; served > 0; served = (sweeps_asked_ -= served)) {
-      CleanUp([this] {
-        do {
-          std::this_thread::sleep_for(kSweepPeriod);
-        } while (ReleaseClearedSurplus());
-      });
+      do {
+        std::this_thread::sleep_for(kSweepPeriod);
+      } while (Sweep());
     }
   };
   if (!CleanUp([&] { std::thread(sweep).detach(); })) sweeps_asked_ = 0;
+}
+
+// Returns whether anything is left for another sweep.
+bool Census::Sweep() noexcept {
+  bool any_left = false;
+  sweeping_ = true;
+  if (!exiting_) {
+    CleanUp([&] { any_left = ReleaseClearedSurplus(); });
+    any_left = DestroyClearedOrphans() || any_left;
+  }
+  sweeping_ = false;
+  return any_left;
+}
+
+// The thread must not be inside the driver as that shuts down. Nor may it keep the process alive.
+void Census::EndSweeps() noexcept {
+  exiting_ = true;
+  const InterruptScope uninterruptible(nullptr);
+  const Deadline enough = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  WaitUntil([&] { return !sweeping_ || std::chrono::steady_clock::now() >= enough; });
 }
 
 }  // namespace gpustream

@@ -25,7 +25,8 @@ class Census {
   void Remove(Heap& heap);
   // Destroys the heap of a destroyed allocator, as soon as no other tenant's work can touch it.
   void Bury(std::unique_ptr<Heap> heap, Clearance clearance);
-  void DestroyClearedOrphans() noexcept;
+  // Returns whether any is left.
+  bool DestroyClearedOrphans() noexcept;
 
   std::size_t SumOnGpu(const Context& context, Counter Counters::* figure);
   // Takes back the idle pages of the other growing heaps on its GPU. It waits for no work.
@@ -33,7 +34,7 @@ class Census {
 
   // Returns whether any heap has surplus pages left.
   bool ReleaseClearedSurplus();
-  // Has a thread go on doing that until none has.
+  // Has a thread go on releasing surplus pages and orphans until there are none.
   void SweepInBackground() noexcept;
   static inline bool sweeps = true;  // off in tests whose driver is for one thread
 
@@ -43,11 +44,17 @@ class Census {
     Clearance clearance;
   };
 
+  bool Sweep() noexcept;
+  void EndSweeps() noexcept;
+
   std::shared_mutex mutex_;  // shared, so that a slow visit to one heap holds up no other
   std::vector<Heap*> heaps_;
-  std::mutex orphans_mutex_;
+  std::mutex
+      orphans_mutex_;  // held while one is destroyed: whoever comes next counts on its memory
   std::list<Orphan> orphans_;
   std::atomic<int> sweeps_asked_ = 0;
+  std::atomic<bool> sweeping_ = false;
+  std::atomic<bool> exiting_ = false;
 };
 
 }  // namespace gpustream

@@ -45,6 +45,7 @@ struct Counters {
     stats.allocations = allocations.get();
     stats.remaps = remaps.get();
     stats.refusals = refusals.get();
+    stats.surplus_bytes = surplus_bytes.get();
     return stats;
   }
 };

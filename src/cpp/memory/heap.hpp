@@ -73,12 +73,13 @@ class Heap {
   // Those that are cleared, or would be but for their guards.
   std::size_t finished_bytes() const noexcept;
   // Makes spares of cleared pages, the highest first, until no more than `floor_bytes` is mapped.
-  void EvictCleared(std::size_t floor_bytes);
+  void EvictCleared(std::size_t floor_bytes, std::size_t most_pages = SIZE_MAX);
   // Gives the cleared pages and the spares back to the driver. Returns the bytes.
-  std::size_t ReleaseCleared();
+  std::size_t ReleaseCleared(std::size_t most_pages = SIZE_MAX);
   // Restores pages of `least_page` bytes or more, the lowest first, until a hole has `hole_bytes`.
   bool RestoreWithdrawn(std::size_t hole_bytes = SIZE_MAX, std::size_t least_page = 0) noexcept;
-  void ReleaseClearedSurplus();
+  // Returns whether it stopped at `most_pages`.
+  bool ReleaseClearedSurplus(std::size_t most_pages = SIZE_MAX);
   // What must have run before the heap is destroyed.
   Clearance WhatAllAwaits();
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <utility>
 
 #include "memory/blocks.hpp"
 
@@ -16,17 +17,28 @@ class Mailbox {
   bool Post(Block* block) noexcept {
     Block* latest = latest_.load(std::memory_order_relaxed);
     do {
-      if (latest == &shut_) return false;
+      if (latest == &shut_ || latest == &emptying_) return false;
       block->previous = latest;
     } while (!latest_.compare_exchange_weak(latest, block, std::memory_order_release,
                                             std::memory_order_relaxed));
     return true;
   }
 
-  // Returns the blocks, linked by `previous`.
-  Block* Shut() noexcept { return latest_.exchange(&shut_, std::memory_order_acquire); }
+  template <typename Free>
+  void Shut(Free free) noexcept {
+    Block* block = latest_.exchange(&emptying_, std::memory_order_acquire);
+    while (block != nullptr) free(std::exchange(block, block->previous));
+    latest_.store(&shut_, std::memory_order_release);
+  }
+
+  // False only if every free that was posted has been carried out.
+  bool MayHoldAny() const noexcept {
+    const Block* latest = latest_.load(std::memory_order_acquire);
+    return latest != nullptr && latest != &shut_;
+  }
 
  private:
+  static inline Block emptying_;
   static inline Block shut_;
   std::atomic<Block*> latest_ = &shut_;
 };

@@ -10,6 +10,9 @@
 namespace gpustream {
 namespace {
 
+// Or one call could take the pages that another has let go of, and may need to take back.
+std::mutex exchange_mutex;
+
 struct Change {
   Heap* heap;
   const Context* gpu;
@@ -85,15 +88,20 @@ const Change* Exchange(const std::vector<Change>& changes) {
   const auto release_one = [](const Change& giver) {
     return giver.heap->pages().ReleaseSpare(giver.heap->pages().capacity());
   };
+  // One that has surplus lacks less than a page, and gets that when its surplus goes.
+  const auto can_do_without = [](const Change& c) { return c.heap->pages().surplus() > 0; };
   for (const Change& taker : changes) {
     while (!taker.heap->pages().Fill()) {
       const auto gives = [&](const Change& c) { return c.gpu == taker.gpu && release_one(c); };
-      if (std::ranges::none_of(changes, gives)) return &taker;
+      if (std::ranges::any_of(changes, gives)) continue;
+      if (!can_do_without(taker)) return &taker;
+      break;
     }
   }
   for (const Change& giver : changes) {
     while (release_one(giver)) continue;
-    if (!giver.heap->pages().Fill()) return &giver;  // its last page was larger than its surplus
+    // Its last page may have been more than it had to give.
+    if (!giver.heap->pages().Fill() && !can_do_without(giver)) return &giver;
   }
   return nullptr;
 }
@@ -172,6 +180,7 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
   bool asked_neighbours = false;
   bool needs_guarded_pages = false;
   for (std::size_t surplus_bytes = 0;;) {
+    std::unique_lock exchange(exchange_mutex);
     std::deque<PagesLock> locks;
     std::vector<Change> changes;
     Waiter* blocked = nullptr;
@@ -196,6 +205,7 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
     const bool leaves_surplus = std::ranges::any_of(
         changes, [](const Change& change) { return change.heap->pages().surplus() > 0; });
     locks.clear();
+    exchange.unlock();
     if (leaves_surplus) census.SweepInBackground();
 
     if (blocked != nullptr) {

@@ -68,9 +68,7 @@ class PagesLock {
   PagesLock(const PagesLock&) = delete;
   PagesLock& operator=(const PagesLock&) = delete;
   ~PagesLock() {
-    for (Block* block = heap_.mailbox.Shut(); block != nullptr;) {
-      heap_.Free(std::exchange(block, block->previous));
-    }
+    heap_.mailbox.Shut([this](Block* block) { heap_.Free(block); });
     heap_.Publish();
     heap_.lock.unlock();
   }

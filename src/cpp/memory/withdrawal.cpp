@@ -82,13 +82,14 @@ std::size_t Heap::finished_bytes() const noexcept {
   return bytes;
 }
 
-void Heap::EvictCleared(std::size_t floor_bytes) {
+void Heap::EvictCleared(std::size_t floor_bytes, std::size_t most_pages) {
   if (withdrawn_.empty()) return;
   const ContextScope scope(*context_);
   std::size_t mapped_bytes = pages_->mapped_bytes();
   for (auto entry = withdrawn_.end(); entry != withdrawn_.begin() && mapped_bytes > floor_bytes;) {
     const Withdrawn& withdrawn = (--entry)->second;
     if (!withdrawn.clearance.HasPassed()) continue;
+    if (most_pages-- == 0) return;
     pages_->Evict(entry->first);
     mapped_bytes -= withdrawn.page->size;
     blocks_.Remove(withdrawn.page);
@@ -96,10 +97,10 @@ void Heap::EvictCleared(std::size_t floor_bytes) {
   }
 }
 
-std::size_t Heap::ReleaseCleared() {
+std::size_t Heap::ReleaseCleared(std::size_t most_pages) {
   const std::size_t reserved_before = pages_->reserved();
   PollWithdrawn();
-  EvictCleared(0);
+  EvictCleared(0, most_pages);
   while (pages_->ReleaseSpare(0)) continue;
   return reserved_before - pages_->reserved();
 }
@@ -120,16 +121,26 @@ void Heap::FitSurplus() noexcept {
   }
 }
 
-void Heap::ReleaseClearedSurplus() {
-  if (surplus_.empty()) return;
+bool Heap::ReleaseClearedSurplus(std::size_t most_pages) {
+  if (surplus_.empty()) return false;
   PollWithdrawn();
-  for (auto entry = surplus_.begin(); entry != surplus_.end();) {
+  std::size_t released = 0;
+  for (auto entry = surplus_.begin(); entry != surplus_.end() && released < most_pages;) {
     const auto page = entry++;
     if (!page->second.clearance.HasPassed()) continue;
     pages_->ReleaseSurplus(page->first);
     blocks_.Remove(page->second.page);
     surplus_.erase(page);
+    ++released;
   }
+  // A shrink on a full card may have left it short of the granules that end its limit.
+  if (released > 0 && !pages_->growing() && pages_->headroom() > 0) {
+    CleanUp([&] {
+      pages_->Fill();
+      AdoptSpares();
+    });
+  }
+  return released == most_pages;
 }
 
 // The claims on a withdrawn page are still there, so it comes back as any free block.

@@ -43,6 +43,9 @@ class Part:
         """Give up what it does not need, and return what it keeps."""
         return assigned_bytes
 
+    def settle(self) -> None:
+        """Called at each tick, with no lock held, to give up what it could not at once."""
+
 
 class Remainder(Protocol):
     """The user of what the parts leave, which may begin to use any of `gpus` unannounced."""
@@ -154,6 +157,8 @@ class Budget:
         self._ticks += 1
         for _ in range(len(self._overdue)):
             self.try_shrink(*self._overdue.pop())
+        for part in {part for parts in list(self._parts.values()) for part in parts}:
+            part.settle()
         for gpu in self.remainder.gpus if self.remainder else ():
             if gpu not in self._caps:
                 self._watch_for_use(gpu)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpustream._util.sizes import MIB, parse_size
@@ -20,7 +19,7 @@ from gpustream.host.tenant import RANKS, Tenant
 from gpustream.host.terms import check_name
 from gpustream.planning import GpuDescription, Plan, Slice, plan
 from gpustream.runtime.core import core
-from gpustream.runtime.device import VirtualDevice, resources_of, set_limits
+from gpustream.runtime.device import VirtualDevice, resizing, resources_of, set_limits
 
 if TYPE_CHECKING:
     from gpustream._core import Driver
@@ -52,7 +51,11 @@ class Membership(Part):
         self._gpus: dict[int, Gpu] = {}
         self._devices: list[weakref.ref[VirtualDevice]] = []
         self._memories: list[tuple[int, weakref.ref[core.Memory]]] = []
-        self._resizing = threading.RLock()
+        # Never held across a resize, which may wait long for one device's work.
+        self._accounting = threading.RLock()
+        self._limits: dict[tuple[int, str], int] = {}  # by GPU and device
+        self._growths: dict[object, Counter[int]] = {}  # of the resizes that are under way
+        self._claims: Counter[int] = Counter()
         self._has_left = False
         self._is_departing = False
         # Last, since its thread calls back.
@@ -76,8 +79,9 @@ class Membership(Part):
         if not wanted.ok or wanted.gpus is None:
             return
         self._gpus = {d.gpu: Gpu.described(d.gpu, wanted.gpus[d.gpu]) for d in wanted.devices}
-        with self._claiming((d.gpu, d.memory_limit_bytes or 0) for d in wanted.devices):
-            pass
+        with self._accounting:
+            self._limits = {(d.gpu, d.name): d.memory_limit_bytes or 0 for d in wanted.devices}
+            self._claim(self._promised())
 
     def join(self, devices: Sequence[VirtualDevice], config: object) -> None:
         """Begin to report the open devices' memory, and to pace with other tenants."""
@@ -96,10 +100,29 @@ class Membership(Part):
             weakref.finalize(resources_of(devices[0]).card.claim, self.leave).atexit = False
 
     def set_limits(self, sizes: Mapping[VirtualDevice, int]) -> None:
-        with self._resizing:
-            limits = ((d.gpu, sizes.get(d, d.memory_limit_bytes)) for d in self._open_devices())
-            with self._claiming(limits):
-                set_limits(sizes)
+        """Call it inside `resizing`."""
+        resize, growth = object(), Counter[int]()
+        for device, size in sizes.items():
+            growth[device.gpu] += size - device.memory_limit_bytes
+        try:
+            with self._accounting:
+                self._claim(self._claims | self._promised() + +growth)
+                self._growths[resize] = +growth
+            set_limits(sizes)
+        finally:
+            with self._accounting:
+                self._limits.update({(d.gpu, d.name): d.memory_limit_bytes for d in sizes})
+                self._growths.pop(resize, None)
+                self.settle()
+
+    def settle(self) -> None:
+        """Pages that a shrink has left on the card stay claimed until they have gone."""
+        with self._accounting:
+            needed = self._promised()
+            for ordinal, stats in self._peek():
+                needed[ordinal] += stats["surplus_bytes"]
+            if self._claims - needed and not self._has_left:
+                self._claim(self._claims & needed)
 
     def resize(self, size: str) -> None:
         if not (devices := self._open_devices()):
@@ -109,9 +132,11 @@ class Membership(Part):
                 f"it has {counted(len(devices), 'virtual device')}, and only the program can say "
                 "how to divide a limit between them, with set_memory_limits()"
             )
-        self.set_limits({d: parse_size(size, self._gpus[d.gpu].total_bytes) for d in devices})
+        with resizing(devices):
+            self.set_limits({d: parse_size(size, self._gpus[d.gpu].total_bytes) for d in devices})
 
     def measure(self) -> dict[Gpu, tuple[int, int]]:
+        self.settle()
         return {gpu: self.usage(gpu, 0) for gpu in self._gpus.values()}
 
     def leave(self) -> None:
@@ -143,21 +168,30 @@ class Membership(Part):
         return [device for each in self._devices if (device := each()) is not None]
 
     def usage(self, gpu: Gpu, assigned_bytes: int) -> tuple[int, int]:
-        memories = [each() for ordinal, each in self._memories if ordinal == gpu.ordinal]
-        stats = [memory.stats() for memory in memories if memory is not None]
-        return sum(s["in_use_bytes"] for s in stats), sum(s["reserved_bytes"] for s in stats)
+        core.run_deferred()
+        stats = [stats for ordinal, stats in self._peek() if ordinal == gpu.ordinal]
+        held_bytes = sum(s["reserved_bytes"] + s["surplus_bytes"] for s in stats)
+        return sum(s["in_use_bytes"] for s in stats), held_bytes
 
     def shrink(self, gpu: Gpu, assigned_bytes: int) -> int:
         """Buffers may outlive their Runtime."""
         return self.usage(gpu, assigned_bytes)[1] if self._has_left else assigned_bytes
 
-    @contextlib.contextmanager
-    def _claiming(self, limits: Iterable[tuple[int, int]]) -> Iterator[None]:
-        sums: Counter[Gpu] = Counter()
-        for ordinal, nbytes in limits:
-            sums[self._gpus[ordinal]] += nbytes
+    def _peek(self) -> list[tuple[int, dict[str, int]]]:
+        return [(gpu, memory.peek_stats()) for gpu, each in self._memories if (memory := each())]
+
+    def _promised(self) -> Counter[int]:
+        sums = sum(self._growths.values(), Counter[int]())
+        for (ordinal, _), nbytes in self._limits.items():
+            sums[ordinal] += nbytes
+        return sums
+
+    def _claim(self, claims: Counter[int]) -> None:
+        sums = {gpu: claims[ordinal] for ordinal, gpu in self._gpus.items()}
         with self._budget.assigning(self, sums) if self._budget else self._tenant.changing(sums):
-            yield
+            self._claims = claims
+        if self._has_left:  # meanwhile
+            self._leave_now()
 
     def _rank(self, device: VirtualDevice, is_low: bool) -> int:
         if self._budget is not None and self._budget.terms.priority != "normal":

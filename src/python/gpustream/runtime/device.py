@@ -14,7 +14,7 @@ from gpustream.runtime.core import Buffer, Event, HostBuffer, Stream, core
 from gpustream.runtime.urgency import Urgent
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Iterator, Mapping
 
     from gpustream._core import _AnyStream
     from gpustream.interop.scope import Scope
@@ -38,6 +38,7 @@ class VirtualDevice:
         self._limit_bytes = resources.planned.memory_limit_bytes or 0
 
         self._lock = threading.RLock()
+        self._resizing = threading.RLock()
         self._resources: Resources | None = resources
         # The core's own methods go in front of ours, which spares each call a Python frame. One by
         # one: touching __dict__ would slow every attribute of the object.
@@ -207,8 +208,17 @@ def resources_of(device: VirtualDevice) -> Resources:
     return resources
 
 
+@contextlib.contextmanager
+def resizing(devices: Iterable[VirtualDevice]) -> Iterator[None]:
+    """Resizes take turns device by device, since one may wait long for its devices' work."""
+    with contextlib.ExitStack() as turns:
+        for device in sorted(devices, key=id):
+            turns.enter_context(device._resizing)
+        yield
+
+
 def set_limits(limits: Mapping[VirtualDevice, int]) -> None:
-    """All of them, or none. The caller lets one resize run at a time."""
+    """All of them, or none. Call it inside `resizing`."""
     core.set_limits([(resources_of(device).memory, size) for device, size in limits.items()])
     for device, size in limits.items():
         before, device._limit_bytes = device._limit_bytes, size

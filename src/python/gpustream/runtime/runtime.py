@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,6 +18,7 @@ from gpustream.runtime.device import (
     VirtualDevice,
     close_device,
     leave_work_running,
+    resizing,
     resources_of,
     set_limits,
 )
@@ -120,7 +120,7 @@ class Runtime:
                     limit_bytes=device.memory_limit_bytes,
                 )
         membership = self._claimed.membership
-        with self._resizing:
+        with resizing(sizes):
             (membership.set_limits if membership else set_limits)(sizes)
 
     def memory_stats(self) -> dict[int, dict[str, int]]:
@@ -133,7 +133,8 @@ class Runtime:
         for gpu, first in {device.gpu: device for device in self._devices}.items():
             card = resources_of(first).card
             total, free = card.description.total_bytes, card.context.read_free_bytes()
-            reserved = sum(d.memory_stats()["reserved_bytes"] for d in self if d.gpu == gpu)
+            memories = (resources_of(d).memory for d in self if d.gpu == gpu)
+            reserved = sum(memory.peek_stats()["reserved_bytes"] for memory in memories)
             stats[gpu] = {
                 "total_bytes": total,
                 "free_bytes": free,
@@ -163,7 +164,6 @@ class Runtime:
     def _start(self, claimed: ClaimedPlan, log_findings: bool) -> None:
         self._claimed = claimed
         self._devices: list[VirtualDevice] = []
-        self._resizing = threading.RLock()
         self._left_work_running = False
         try:
             _accept(self.plan)
