@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from gpustream._util.unreadable import Unreadable
@@ -116,6 +117,13 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
         if re.match(r"[A-Za-z_]\w*=", word.text):  # after env or sudo
             variable, _, value = word.marked.partition("=")
             env[variable] = Word(value, word.line)
+        elif name in ("env", "sudo"):
+            options = " ".join(takewhile(lambda each: each not in SERVERS, names[index + 1 :]))
+            is_kept = re.search(r"(?<!\S)(-\w*E|--preserve-env)", options)
+            if option in ("-i", "-", "--ignore-environment") or (name == "sudo" and not is_kept):
+                env = {}
+            for variable in re.findall(r"(?<!\S)(?:-u ?|--unset[= ])(\w+)", options):
+                env.pop(variable, None)
         elif name in _ENGINES:
             if container := read_container(name, rest):
                 yield from _servers(container, depth + 1)

@@ -14,7 +14,8 @@ _EXPANSION = (
 PIECE = re.compile(
     r"(?P<blank>[^\S\n]+|(?<![^\s;(])#[^\n]*)|(?P<continued>\\\n)"
     r"""|<<(?P<tabs>-?)[ \t]*(?P<quote>["'\\]?)(?P<heredoc>\w+)["']?"""
-    r"|(?P<redirect>(?:(?<!\S)[0-9]|&)?>>?&?|<+)|(?P<end>;;?|&&?|\|\|?|[\n()])"
+    r"|(?P<arithmetic>\(\((?:[^()\n]|\([^()\n]*\))*\)\))"
+    r"|(?P<redirect>(?:(?<!\S)[0-9]|&)?>>?&?|<+)|(?P<end>;;?&?|&&?|\|[|&]?|[\n()])"
     rf"""|(?P<word>'[^']*'|"[^"\\]*(?:\\.[^"\\]*)*"|\\.|{_EXPANSION}|[^\s;&|()<>'"\\$`]+|[$`\\])"""
     r"|(?P<stray>.)",
     re.DOTALL,
@@ -24,7 +25,11 @@ FUNCTION = re.compile(
     r"(?:function[ \t]+([\w:.-]{1,99})(?:[ \t]*\([ \t]*\))?|([\w:.-]{1,99})[ \t]*\([ \t]*\))"
     r"\s{0,99}\{(?=\s)"
 )
+# What arithmetic assigns to.
+COUNTED = re.compile(r"\b([A-Za-z_]\w*) ?(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)")
+LOOPS = ("for", "while", "until", "select")
 MAX_VALUE_CHARACTERS = 1 << 16
+UNSET = Word("", -1)
 
 
 class Variables:
@@ -40,18 +45,20 @@ class Variables:
 
     def value_of(self, expansion: str) -> str:
         written = expansion.removesuffix("}")
+        for before, after in COUNTED.findall(expansion) if expansion.startswith("$((") else ():
+            self.values = self.values | {before or after: Word(unknown(before or after), 0)}
         if not (parameter := _PARAMETER.fullmatch(written)):
             source = re.match(r"\$\{(\w+)", written)
             old = self.values.get(source[1]) if source else None
             return unknown(expansion, expansion, old.marked if old else "")
         name, colon, operator, default = parameter.groups()
         word = self.values.get(name)
-        if operator not in ("-", "=") or (word and (word.marked or not colon)):
+        if operator not in ("-", "=") or (word and word != UNSET and (word.marked or not colon)):
             return word.marked if word else unknown(name)
         value = self.expand(default.strip("\"'"))
         value = value if word else assumed(name, value)
         if operator == "=":
-            self.values[name] = Word(value, 0)
+            self.values = self.values | {name: Word(value, 0)}
         return value
 
 

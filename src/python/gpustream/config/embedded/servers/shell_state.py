@@ -1,0 +1,188 @@
+"""What a script's variables hold at each command, whichever way its branches go.
+
+One dict has it all, so that a branch, a loop or a subshell treats it all alike: the values, under
+`export NAME` whether each is exported, and under `DEPTH NAME` what a call hides until it returns.
+The dict is replaced and never changed, so keeping a former one costs nothing.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpustream._util.unreadable import Unreadable
+from gpustream.config.embedded.servers.launch import Word, is_known, unknown
+from gpustream.config.embedded.servers.shell_syntax import (
+    LOOPS,
+    MAX_VALUE_CHARACTERS,
+    UNSET,
+    Variables,
+)
+
+_EXPORT = "export "
+_YES, _ABSENT = Word("yes", 0), Word("\0", 0)
+_MAX_BLOCKS = 64
+_MAX_ENTRIES = 2000
+
+Values = dict[str, Word]
+
+
+@dataclass
+class Block:
+    kind: str  # its keyword, "(", "&&", "||" or "call"
+    line: int
+    before: Values
+    settled: Values  # before the present list of commands
+    ways: Values | None  # what holds on all the ways to its end so far
+    given: frozenset[str] = field(default_factory=frozenset)  # as in `NAME=1 function`
+
+
+def either(one: Values | None, other: Values) -> Values:
+    """What holds after one of two ways."""
+    if one is None or one is other:
+        return other
+    return other | {name: _doubted(name, other, one) for name in _differing(one, other)}
+
+
+def _differing(one: Values, other: Values) -> list[str]:
+    pairs = {name: (one.get(name), other.get(name)) for name, _ in one.items() ^ other.items()}
+    return [
+        name
+        for name, (a, b) in pairs.items()
+        if not (a and b) or a.marked != b.marked or UNSET in (a, b)
+    ]
+
+
+def _doubted(name: str, *ways: Values) -> Word:
+    words = [each[name] for each in ways if name in each]
+    mark = unknown(name.rpartition(" ")[2], *(word.marked for word in words))
+    return Word(mark, max([0, *(word.line for word in words)]))
+
+
+def _is_positional(name: str) -> bool:
+    return name == "@" or name.isdigit()
+
+
+class State(Variables):
+    def __init__(self, env: Mapping[str, Word]) -> None:
+        super().__init__({**env, **{_EXPORT + name: _YES for name in env}})
+        self.exports_all = False
+        self.blocks = [Block("", 0, self.values, self.values, None)]
+        #: What a loop's body leaves for its next turn, by the loop's line and depth.
+        self.turns: dict[tuple[int, int], Values] = {}
+
+    def environment(self) -> Values:
+        values = self.values
+        names = (key.removeprefix(_EXPORT) for key in values if key.startswith(_EXPORT))
+        return {
+            name: values[name] if values[_EXPORT + name] == _YES else _doubted(name, values)
+            for name in names
+            if values.get(name, UNSET) != UNSET
+        }
+
+    def assign(self, name: str, word: Word) -> None:
+        if len(self.values) > _MAX_ENTRIES:
+            raise Unreadable(f"line {word.line}: the script has too many variables to follow")
+        if len(word.marked) > MAX_VALUE_CHARACTERS:
+            word = _doubted(name, {name: word}, self.values)
+        self.values = self.values | {name: word}
+        if self.exports_all:
+            self.export(name)
+
+    def doubt(self, names: Iterable[str]) -> None:
+        self.values = self.values | {name: _doubted(name, self.values) for name in names}
+
+    def export(self, name: str, *, is_on: bool = True) -> None:
+        self._leak(name, any(name in call.given for call in self.calls()))
+        self._drop([_EXPORT + name])
+        self.values = self.values | {_EXPORT + name: _YES} if is_on else self.values
+
+    def unset(self, name: str) -> None:
+        is_hiding = any(key.endswith(f" {name}") and key[0].isdigit() for key in self.values)
+        self._drop([_EXPORT + name])
+        self.values = self.values | {name: UNSET}
+        self._leak(name, is_hiding)
+        self.doubt([name, _EXPORT + name] * is_hiding)
+
+    def hide(self, name: str) -> None:
+        """Make `name` the innermost call's own."""
+        calls = self.calls()
+        self._leak(name, any(name in call.given for call in calls[:-1]))
+        keys = (name, _EXPORT + name)
+        kept = {f"{len(calls)} {key}": self.values.get(key, _ABSENT) for key in keys}
+        self.values = kept | self.values
+
+    def _leak(self, name: str, is_possible: bool) -> None:
+        """Whether a change reaches what a call hides differs between shells."""
+        if is_possible:
+            self.doubt(
+                [key for key in self.values if key[0].isdigit() and key.endswith(f" {name}")]
+            )
+
+    def _drop(self, names: Iterable[str]) -> None:
+        self.values = dict(self.values)
+        for name in names:
+            self.values.pop(name, None)
+
+    def set_arguments(self, arguments: Sequence[Word] | None) -> None:
+        """They are not known if any stands for the script's own."""
+        self._drop(filter(_is_positional, self.values))
+        if arguments is not None and not any(word.text == "$@" for word in arguments):
+            self.values["@"] = Word(shlex.join(word.marked for word in arguments), 0)
+            self.values |= {str(index): word for index, word in enumerate(arguments, 1)}
+
+    def shift(self, count: int | None) -> None:
+        names = sorted(filter(str.isdigit, self.values), key=int)
+        if count is None or "@" not in self.values or not is_known(self.values["@"].marked[:1]):
+            self.doubt(filter(_is_positional, self.values))
+        elif count <= len(names):
+            self.set_arguments([self.values[name] for name in names[count:]])
+
+    def calls(self) -> list[Block]:
+        return [block for block in self.blocks if block.kind == "call"]
+
+    def open(self, kind: str, line: int) -> None:
+        if len(self.blocks) > _MAX_BLOCKS:
+            raise Unreadable(f"line {line}: blocks and calls are nested too deeply")
+        if kind in LOOPS and (later := self.turns.get((line, len(self.blocks)))):
+            self.values = self.values | {n: _doubted(n, self.values, later) for n in later}
+        ways = None if kind == "call" else self.values
+        self.blocks.append(Block(kind, line, self.values, self.values, ways))
+
+    def enter(self, line: int, arguments: Sequence[Word] | None, given: Values) -> None:
+        self.open("call", line)
+        for name, word in given.items():
+            self.hide(name)
+            self.values = self.values | {name: word, _EXPORT + name: _YES}
+        self.blocks[-1].given = frozenset(given)
+        self.set_arguments(arguments)
+        self.blocks[-1].settled = self.values
+
+    def may_leave(self, blocks: Iterable[Block]) -> None:
+        """The end of each block may be reached from here."""
+        for block in blocks:
+            block.ways = either(block.ways, self.values)
+
+    def end_branch(self) -> None:
+        block = self.blocks[-1]
+        self.values = block.settled = block.ways = either(block.ways, self.values)
+
+    def close(self) -> None:
+        self.end_branch()
+        prefix, block = f"{len(self.calls())} ", self.blocks.pop()
+        if block.kind == "(":
+            self.values = block.before
+        elif block.kind in LOOPS:
+            changed = {name: self.values[name] for name in _differing(block.before, self.values)}
+            self.turns.setdefault((block.line, len(self.blocks)), {}).update(changed)
+        elif block.kind == "call":
+            now = self.values
+            hidden = {key.removeprefix(prefix): now[key] for key in now if key.startswith(prefix)}
+            self._drop([*hidden, *(prefix + key for key in hidden), *filter(_is_positional, now)])
+            self.values |= {k: word for k, word in block.before.items() if _is_positional(k)}
+            self.values |= {
+                name: word if is_known(word.marked) else _doubted(name, hidden, now)
+                for name, word in hidden.items()
+                if word != _ABSENT
+            }
