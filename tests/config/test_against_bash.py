@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 
+from gpustream import InputError
 from gpustream.config import ReadConfig, read_configs
 
 MASK = "CUDA_VISIBLE_DEVICES"
@@ -66,7 +67,11 @@ def script(seed):
 def compare(seed):
     """How many of bash's starts were read exactly. The others must have been left open."""
     text, read, refused_lines = script(seed), defaultdict(set), set()
-    for each in read_configs(text.encode()):
+    try:
+        results = read_configs(text.encode())
+    except InputError as error:  # its only server is refused
+        results = [error]
+    for each in results:
         if isinstance(each, ReadConfig):
             is_open = any(notice.field == MASK for notice in each.notices)
             mask = None if is_open else each.env.get(MASK, "none")

@@ -22,6 +22,10 @@ def limit(value):
 
 # fmt: off
 REFUSED = [
+    (f"{BASH}F=0.5\nif [ $X ]; then F=2; else F=0.5; fi\n{SERVER}=$F", r"depends on \$F"),
+    (f"{BASH}{SERVER}=0.5\nPID=$({SERVER}=2 & echo $!)", "line 3: .* starts inside"),
+    (f"{POD}  - image: tensorflow/serving\n    command: [/start.sh]", "line 7: .* runs /start.sh"),
+    (f"{POD}    command: [sh, -c, cd /a && ./run.sh 1]", "line 6: .* runs ./run.sh"),
     ("FROM a\nENTRYPOINT ['tensorflow_model_server']", "line 2: this is not a JSON list"),
     (f'{{"containerDefinitions": [{{"command": ["{FLAG}=2"]}}]}}', "of a kind that is not read"),
     (f"{BASH}F=2\nf() {{ [ $X ] && return; F=0.5; }}\nf\n{SERVER}=$F", r"depends on \$F"),
@@ -49,6 +53,11 @@ REFUSED = [
     (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}", "which may change it"),
 ]
 FRACTIONS = [
+    (f"{BASH}command -v tensorflow_model_server\ncommand {SERVER}=2 --a=/b/--help", [2]),
+    (f'FROM a AS b\nCMD ["{FLAG}=2"]\nFROM b\nENTRYPOINT ["tensorflow_model_server"]', [0]),
+    (f'FROM a\nCMD ["{FLAG}=2"]\nENTRYPOINT ["tensorflow_model_server"]', [2]),
+    (f"Run:\n```\n$ docker run \\\n> tensorflow/serving {FLAG}=2\n```", [2]),
+    (f"Run:\n> ```sh\n> {SERVER}=2\n> ```\n\n1. ```\n   {SERVER}=0.5\n   ```", [2, 0.5]),
     (f"{BASH}F=2\nf() {{ F=0.5; }}\nf | tee log\nf &\n{SERVER}=$F", [2]),
     (f"{BASH}F=2\n(F=0.5; {SERVER}=$F) &\n{SERVER}=$F", [0.5, 2]),
     (f"docker run --rm ^\n -p 1:1 ^\n tensorflow/serving ^\n {FLAG}=2", [2]),
@@ -111,6 +120,26 @@ def test_ways_to_export(setting, is_exported):
     assert read_config(script.encode()).env == (
         {"CUDA_VISIBLE_DEVICES": "1"} if is_exported else {}
     )
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "is_kept"),
+    [
+        ("sudo", False),
+        ("sudo -E", True),
+        ("env -i", False),
+        ("env -u CUDA_VISIBLE_DEVICES", False),
+        ("env -u OTHER", True),
+    ],
+)
+def test_commands_that_drop_variables(wrapper, is_kept):
+    script = f"{BASH}export CUDA_VISIBLE_DEVICES=1\n{wrapper} {SERVER}=0.5"
+    assert bool(read_config(script.encode()).env) == is_kept
+
+
+def test_compose_writes_a_boolean_in_lower_case():
+    text = "services: {a: {image: tensorflow/serving, environment: {TF_A: True, TF_B: 'True'}}}"
+    assert read_config(text.encode()).env == {"TF_A": "true", "TF_B": "True"}
 
 
 def test_a_function_gets_what_is_exported_when_it_is_called():

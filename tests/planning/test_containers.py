@@ -82,7 +82,7 @@ def test_the_gpus_that_a_container_gets(text, cards):
         (RUN % "--rm", "asks for no GPU"),
         (RUN % "--gpus $COUNT", "as they are described"),
         (POD % "aliyun.com/gpu-mem: 4", "as they are described"),
-        (POD % "nvidia.com/mig-1g.5gb: 1", "as they are described"),
+        (POD % "nvidia.com/gpu: 3" + "    envFrom: [{secretRef: {name: s}}]", "Secret s"),
     ],
 )
 def test_what_cannot_be_applied_is_a_note(text, said):
@@ -96,8 +96,24 @@ def test_a_mig_resource_gets_its_instance():
     assert [gpu.name for gpu in plan.gpus] == ["NVIDIA A100 40GB MIG 1g.5gb"]
 
 
-def test_a_host_with_too_few_gpus_fails():
-    assert errors(planned(POD % "nvidia.com/gpu: 2", "t4")) == [("gpu-missing", 6)]
+def test_a_mig_profile_that_is_not_known_is_a_note():
+    plan = planned(POD % "nvidia.com/mig-1g.23gb: 1", "b200")
+    assert errors(plan) == []
+    assert any("as they are described" in each.message for each in plan.findings)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (POD % "nvidia.com/gpu: 2", 6),
+        (POD % "nvidia.com/mig-1g.5gb: 1", 6),
+        (RESERVED % "device_ids: ['0', '1']", 4),
+        (SERVICE % "runtime: nvidia\n    environment: [NVIDIA_VISIBLE_DEVICES=1]", 5),
+        (RUN % "--gpus device=3", 2),
+    ],
+)
+def test_a_host_without_the_gpus_fails(text, line):
+    assert errors(planned(text, "t4")) == [("gpu-missing", line)]
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,11 @@ def test_descriptions_that_the_first_release_saved_open_whole():
             [IDLE_T4],
             "",
         ),
+        (
+            "GPU 0: Tesla T4 (UUID: GPU-8f)\nUnable to determine the device handle for GPU1",
+            [IDLE_T4],
+            "could not reach",
+        ),
         (created(4096), [IDLE_T4], "taken as idle"),
         (created(14_900), [IDLE_T4], "taken as idle"),
         (created(7000) + created(6700, 1), [IDLE_T4], "taken as idle"),

@@ -41,6 +41,7 @@ class GpuRequest:
     field: str
     count: int
     mig_profile: str = ""
+    is_by_index: bool = False  # a variable picks them, and the host needs at least `count`
 
 
 @dataclass(frozen=True)

@@ -37,16 +37,23 @@ def granted(request: GpuRequest | None, host: Host, findings: Findings) -> Host:
                 "the GPUs as they are described."
             )
             fix = "Describe a host that does, as with its `nvidia-smi -L`."
+            if not any(_may_have_mig(gpu) for gpu in gpus):
+                message = "No card of this host has MIG, so the container does not start there."
+                findings.add("gpu-missing", request.field, message, fix)
+                return host
             findings.add("gpus-assumed", request.field, message, fix)
             return host
         return dataclasses.replace(host, gpus=instances[:1])  # all that one process can use
     if request.count > len(gpus):
+        asked = f"GPU {request.count - 1}" if request.is_by_index else counted(request.count, "GPU")
         message = (
-            f"The container asks for {counted(request.count, 'GPU')} and the host has "
-            f"{len(gpus) or 'none'}, so it does not start there."
+            f"The container asks for {asked} and the host has {counted(len(gpus), 'GPU')}, so it "
+            "does not start there."
         )
         fix = "Describe all of the host's GPUs, as with --gpu t4,t4, or ask for fewer."
         findings.add("gpu-missing", request.field, message, fix)
+    elif request.is_by_index:
+        return host
     elif request.count < len(gpus):
         message = (
             f"The container gets {request.count} of the host's {len(gpus)} GPUs, numbered from 0. "
@@ -55,6 +62,11 @@ def granted(request: GpuRequest | None, host: Host, findings: Findings) -> Host:
         fix = "If the cards differ, give each kind to --each."
         findings.add("gpus-assumed", request.field, message, fix)
     return dataclasses.replace(host, gpus=gpus[: request.count])
+
+
+def _may_have_mig(gpu: GpuDescription) -> bool:
+    """MIG came with the A100, and the other cards of its generation and the next lack it."""
+    return gpu.compute_capability == "8.0" or gpu.compute_major >= 9
 
 
 def _instances(profile: str, gpus: Sequence[GpuDescription]) -> Iterator[GpuDescription]:

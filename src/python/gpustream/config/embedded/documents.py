@@ -35,7 +35,7 @@ _SIGNS = {
         *(r"-tensorflow_\w{1,20}_(?:parallelism|file)", "-per_process_gpu_memory_fraction"),
         *("-platform_config_file", r"""<<-? ?['"]?[A-Z]{3}"""),
     ),
-    "indented markdown": (r"\n {4,12}(?:```|~~~)",),
+    "indented markdown": (r"\n[ >]{0,12}(?:[-*+] |[0-9]{1,3}[.)] )?(?:```|~~~)",),
 }
 _NO_SCRIPT = re.compile(
     r"\A(?:\s*(?:#|//).*\n)*\s*(?:import |from \S+ import |package |\"\"\")|^ +```", re.M

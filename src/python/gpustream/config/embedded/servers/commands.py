@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from gpustream._util.unreadable import Unreadable
+from gpustream._util.wording import excerpt
 from gpustream.config.embedded.parts import Part, TextReader, configs_in
 from gpustream.config.embedded.servers import serving, triton
 from gpustream.config.embedded.servers.docker_run import read_container
@@ -26,11 +27,12 @@ from gpustream.config.embedded.servers.shell import Script
 from gpustream.config.notices import Found, NoConfig, ReadConfig
 
 SERVING_IMAGE = re.compile(r"(?i)tensorflow[/-]serving|\btf[_-]?serving")
+_SERVER_IMAGE = re.compile(rf"{SERVING_IMAGE.pattern}|tritonserver")
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _ENGINES = ("docker", "podman", "nvidia-docker", "nerdctl", "docker-compose")
 # These may name a server, or quote its flags, without starting it.
 _BYSTANDERS = re.compile(
-    r"echo|printf|p?kill(all)?|p?grep|which|type|command|apt(-get)?|cp|mv|ln|chmod|\[\[?|test|sed"
+    r"echo|printf|p?kill(all)?|p?grep|which|type|apt(-get)?|cp|mv|ln|chmod|\[\[?|test|sed"
 )
 _QUOTED_COMMAND = re.compile(rf"({'|'.join(SERVERS)})[\s\\]+-|docker run ")
 _MAY_START_SERVER = re.compile(rf"(?i)serv|python|\.sh\b|^\$|{SETTING_FLAG.pattern}")
@@ -43,7 +45,8 @@ def read_script(text: str, reader: TextReader) -> list[Found]:
     """A result for each server that a shell script starts, and each config file that it writes."""
     if "[Service]" in text:  # a systemd unit's lines are nearly a script's
         text = re.sub(r"(?m)^ExecStart=", "", re.sub(r"(?m)^Environment=", "export ", text))
-    if not text.startswith("#!"):  # cmd and PowerShell continue a line in their own ways
+    if not text.startswith("#!"):  # cmd, PowerShell and a transcript continue lines their own ways
+        text = re.sub(r"(?<=\\\n)> ", "", text)
         text = re.sub(r"(?m) [`^]$", r" \\", text)
     script, is_script = Script(Launch([], 1)), text.startswith("#!")
     try:
@@ -109,7 +112,8 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
         raise Unreadable(f"line {launch.line}: commands are nested more than {_MAX_WRAPPERS} deep")
     words, env = launch.words, dict(launch.env)
     names = [posixpath.basename(word.text) for word in words]
-    if (names and _BYSTANDERS.fullmatch(names[0])) or {"--help", "--version"} & set(names):
+    asks = {word.text for word in words} & {"--help", "--version"}
+    if asks or names[:2] == ["command", "-v"] or (names and _BYSTANDERS.fullmatch(names[0])):
         return
     for index, (word, name) in enumerate(zip(words, names, strict=True)):
         rest = replace(launch, words=words[index + 1 :], env=env)
@@ -137,7 +141,10 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
             if texts and _MAY_START_SERVER.search(texts[0].text):
                 _check_all_are_passed_on(texts[0], texts[1:])
                 script = Part(texts[0].marked, texts[0].line)
-                yield from _in_script(script, rest, texts[2:], depth)
+                started = list(_in_script(script, rest, texts[2:], depth))
+                if not started:
+                    _check_scripts_are_here(launch, texts[:1])
+                yield from started
             return
         elif re.fullmatch(r"python[\d.]*", name) and "-c" in names[index + 1 : index + 4]:
             options = names[index + 1 : (start := names.index("-c", index) + 1)]
@@ -159,6 +166,7 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
     if launch.image and not has_own_command and (flags or SERVING_IMAGE.search(launch.image)):
         is_server = True
     elif not flags:
+        _check_scripts_are_here(launch, words[:2])
         return
     if not is_server:
         line = next(word.line for word in words if SETTING_FLAG.match(word.text))
@@ -172,6 +180,17 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
         "triton" if is_triton else "serving",
         replace(launch, words=words[has_own_command:], env=env),
     )
+
+
+def _check_scripts_are_here(launch: Launch, words: list[Word]) -> None:
+    """A server's image that is not seen to start the server may do so in a script of its own."""
+    for word in words if _SERVER_IMAGE.search(launch.image) else ():
+        for path in word.text.split():
+            if path.endswith(".sh") and posixpath.normpath(path) not in launch.files:
+                raise Unreadable(
+                    f"line {word.line}: this server's image runs {excerpt(path, 120)}, which is "
+                    "not in this file; check that script"
+                )
 
 
 def _in_script(

@@ -7,7 +7,14 @@ import re
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.servers import gpu_requests
-from gpustream.config.embedded.servers.launch import SERVERS, SETTING_FLAG, Launch, Word, unknown
+from gpustream.config.embedded.servers.launch import (
+    MASK,
+    SERVERS,
+    SETTING_FLAG,
+    Launch,
+    Word,
+    unknown,
+)
 from gpustream.config.embedded.variables import value_unknown
 
 _VERBS = ("run", "create", "exec")
@@ -30,7 +37,7 @@ def read_container(engine: str, launch: Launch) -> Launch | None:
     is_made_elsewhere = bool({"exec", "compose", "docker-compose"} & {engine, *texts[: verb + 1]})
     inside.asks_for_gpus, options = None if is_made_elsewhere else engine == "nvidia-docker", []
     if engine == "nvidia-docker" and "NV_GPU" in launch.env:
-        inside.env[gpu_requests.MASK] = launch.env["NV_GPU"]
+        inside.env[MASK] = launch.env["NV_GPU"]
     for word in words:
         if SETTING_FLAG.match(word.text):
             if inside.notices == launch.notices:
@@ -85,9 +92,9 @@ def _apply_option(name: str, word: Word, outside: Launch, inside: Launch) -> Non
     elif name in ("--runtime", "--device") and "nvidia" in word.text:
         inside.asks_for_gpus = True
         if word.text.startswith("nvidia.com/gpu="):
-            named = (inside.env.get(gpu_requests.MASK), word)
+            named = (inside.env.get(MASK), word)
             ids = ",".join(each.marked.rpartition("=")[2] for each in named if each)
-            inside.env[gpu_requests.MASK] = Word(ids, word.line)
+            inside.env[MASK] = Word(ids, word.line)
     elif name in ("-v", "--volume", "--mount"):
         keyed = dict(re.findall(r"(\w+)=([^,]*)", word.text))
         source, _, target = word.text.partition(":")

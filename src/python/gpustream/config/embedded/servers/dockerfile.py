@@ -36,6 +36,7 @@ class _Stage:
     files: dict[str, Part] = field(default_factory=dict)
     entrypoint: list[Word] = field(default_factory=list)
     command: list[Word] = field(default_factory=list)
+    inherits_command: bool = True
 
 
 def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
@@ -46,6 +47,7 @@ def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
             image, *rest = re.sub(r"--\S+", "", variables.expand(part.text)).split() or [""]
             stage = copy(stages.get(image, _Stage(Word(image, 0).text, part.line)))
             stage.env, stage.files = dict(stage.env), dict(stage.files)
+            stage.inherits_command = True
             stages[rest[-1] if rest else ""] = stage
         elif verb == "ENV":
             stage.env.update(_pairs(part, variables))
@@ -57,8 +59,9 @@ def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
                     arguments[name] = Word(value, word.line)
         elif verb == "ENTRYPOINT":
             stage.entrypoint, stage.line = _command(part), part.line
+            stage.command = [] if stage.inherits_command else stage.command
         elif verb == "CMD":
-            stage.command, stage.line = _command(part), part.line
+            stage.command, stage.line, stage.inherits_command = _command(part), part.line, False
         elif verb in ("ADD", "COPY") and _SERVING_ENTRY in part.text and "<<" not in part.text:
             stage.files[f"/usr/bin/{_SERVING_ENTRY}"] = Part("#! of another file", part.line)
         elif verb in ("RUN", "COPY") and re.search(r">|<<", part.text):

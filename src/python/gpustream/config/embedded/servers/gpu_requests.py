@@ -7,11 +7,10 @@ import re
 from collections.abc import Mapping
 
 from gpustream._util.wording import excerpt
-from gpustream.config.embedded.servers.launch import Launch, Word, is_known
+from gpustream.config.embedded.servers.launch import MASK, Launch, Word, is_known
 from gpustream.config.embedded.variables import value_unknown
 from gpustream.config.notices import Fails, GpuRequest, Notice
 
-MASK = "NVIDIA_VISIBLE_DEVICES"
 _RESOURCE = re.compile(r"nvidia\.com/(?:gpu(?:\.shared)?|mig-(\d+g\.\d+gb)(?:\.me|\.shared)*)")
 _OTHER_RESOURCE = re.compile(r"(?i)gpu|nvidia|vcuda|^claims$")
 _AS_DESCRIBED = "so the plan is for the GPUs as they are described"

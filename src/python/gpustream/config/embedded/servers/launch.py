@@ -20,6 +20,7 @@ from gpustream.config.field_lines import FieldLines
 from gpustream.config.notices import GpuRequest, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
 
+MASK = "NVIDIA_VISIBLE_DEVICES"
 TRITON = ("tritonserver", "trtserver")
 SERVERS = ("tensorflow_model_server", "tf_serving_entrypoint.sh", *TRITON)
 SETTING_FLAG = re.compile(
@@ -85,14 +86,18 @@ class Launch:
         """`read` in this process, with its variables and its GPUs."""
         values = {name: w.text if is_known(w.marked) else None for name, w in self.env.items()}
         env, notices = known_variables(values)
-        asks_for_none = self.asks_for_gpus is False and "NVIDIA_VISIBLE_DEVICES" not in self.env
+        request, mask = self.gpu_request, env.get(MASK, "")
+        if self.asks_for_gpus is False and MASK not in self.env:
+            request = GpuRequest("", 0)
+        elif self.asks_for_gpus and re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", mask):
+            request = GpuRequest(MASK, max(map(int, mask.split(","))) + 1, is_by_index=True)
         places = [*((name, word.line) for name, word in self.env.items()), *self.places]
         return replace(
             read,
             notices=tuple(dict.fromkeys((*self.notices, *read.notices, *notices))),
             lines=FieldLines.of([*places, *read.lines.places()]),
             env={**env, **read.env},
-            gpu_request=GpuRequest("", 0) if asks_for_none else self.gpu_request,
+            gpu_request=request,
         )
 
 

@@ -23,6 +23,7 @@ from gpustream.config.notices import Found, NoConfig
 
 _MAY_MATTER = re.compile(r"ConfigMap|containers|services|image|tf_session_args|tensorflow|data")
 _MAX_SESSION_ARGUMENTS = 10_000
+_NOT_CHECKED = "so its variables were not checked"
 
 _ConfigMaps = dict[tuple[str, str], dict[str, Part]]  # by namespace and name, and then by key
 
@@ -142,8 +143,9 @@ def _add_variables(launch: Launch, container: Node, maps: dict[str, dict[str, Pa
     for source in container["envFrom"].items():
         name = source["configMapRef"]["name"].text
         if name and name not in maps:
-            effect = "so its variables were not checked"
-            launch.notices += (value_unknown(f"ConfigMap {name}", effect),)
+            launch.notices += (value_unknown(f"ConfigMap {name}", _NOT_CHECKED),)
+        if secret := source["secretRef"]["name"].text:
+            launch.notices += (value_unknown(f"Secret {secret}", _NOT_CHECKED),)
         for key, part in maps.get(name, {}).items():
             launch.env[source["prefix"].text + key] = _as_variable(part)
     for variable in container["env"].items():
@@ -196,9 +198,11 @@ def _service(name: str, service: Node, configs: dict[str, Part]) -> Launch:
         variable, equals, value = item.text.partition("=")
         launch.env[variable] = Word(_filled(value) if equals else unknown(variable), item.line)
     for variable, node in environment.pairs().items():
-        launch.env[variable] = Word(_filled(node.text) if node else unknown(variable), node.line)
+        is_boolean = node.text in ("True", "TRUE", "False", "FALSE") and not node.raw.style
+        value = node.text.lower() if is_boolean else _filled(node.text)
+        launch.env[variable] = Word(value if node else unknown(variable), node.line)
     if service["env_file"]:
-        launch.notices += (value_unknown("env_file", "so its variables were not checked"),)
+        launch.notices += (value_unknown("env_file", _NOT_CHECKED),)
     if service["extends"]:
         launch.notices += (value_unknown("extends", "so what it inherits was not checked"),)
     _reserve_gpus(launch, service)
@@ -215,7 +219,7 @@ def _reserve_gpus(launch: Launch, service: Node) -> None:
         return Word(text, nodes[0].line) if text else None
 
     has_other_way = service["runtime"] or service["extends"] or service["devices"]
-    launch.asks_for_gpus = None if has_other_way else False
+    launch.asks_for_gpus = service["runtime"].text == "nvidia" or (None if has_other_way else False)
     if service["gpus"].text:
         gpu_requests.ask_docker(launch, "gpus", service["gpus"].word, None)
     reserved = service["deploy"]["resources"]["reservations"]["devices"]

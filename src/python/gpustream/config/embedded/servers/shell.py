@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.parts import Part
-from gpustream.config.embedded.servers.launch import Launch, Word, is_known, unknown
+from gpustream.config.embedded.servers.launch import SETTING_FLAG, Launch, Word, is_known, unknown
 from gpustream.config.embedded.servers.shell_state import State, Values
 from gpustream.config.embedded.servers.shell_syntax import (
     COUNTED,
@@ -36,6 +36,7 @@ _KEYWORDS = (*_OPENERS, *_CLOSERS, "then", "else", "elif", "do", "!", "$")
 _CHAINS, _PIPES = ("&&", "||"), ("|", "|&")
 _DECLARERS = ("export", "local", "readonly", "declare", "typeset")
 _READERS = ("read", "getopts", "mapfile", "readarray", "let")
+_SUBSTITUTED = re.compile(rf'\A"?(\$\(|`)(?!echo|cat|printf|p?grep|ps)[^`]*?{SETTING_FLAG.pattern}')
 _IN_PLACE = re.compile(r"(?<!\S)(-[a-zA-Z]*i|--in-place)")
 _MAX_CALLED_CHARACTERS = 1 << 20
 _MAX_PASSES = 6
@@ -182,6 +183,9 @@ class Script(State):
             offset = piece.end()
             if piece["stray"]:
                 raise Unreadable(f"line {part.line_in_file(line)}: a quote is never closed")
+            if piece["word"] and not piece[0].startswith("'") and _SUBSTITUTED.search(piece[0]):
+                cause = "a server that starts inside $(...) is not read"
+                raise Unreadable(f"line {part.line_in_file(line)}: {cause}")
             if piece["word"]:
                 if "$" in piece[0] and _ASSIGNMENT.match(written):
                     written += self._after_assignments(words, piece[0])

@@ -36,6 +36,8 @@ def read_listing(text: str, source: str) -> list[GpuDescription] | None:
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     doubts = [doubt for each in listed for doubt in each.doubts]
+    if "Unable to determine the device handle" in text:
+        doubts.append("nvidia-smi could not reach a card, which is left out")
     if len({gpu.name.partition(" MIG ")[0] for gpu in gpus}) > 1 and not listed[0].in_cuda_order:
         doubts.append(
             "the cards are taken in nvidia-smi's order, which is CUDA's only with "
