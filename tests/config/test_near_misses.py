@@ -22,6 +22,12 @@ def limit(value):
 
 # fmt: off
 REFUSED = [
+    (f"{IMPORT}def f(mb=1):\n  {limit('mb').replace(chr(10), '; ')}\nf()\nProcess(target=f)",
+     "line 4: .* the parameter mb"),
+    (f"{IMPORT}f = print if x else tf.config.set_soft_device_placement\nf(True)",
+     "line 4: whether .* depends on the branch at line 3"),
+    (f"{IMPORT}os.environ['CUDA_VISIBLE_DEVICES'] = 0\n{limit(1)}", "line 3: .* must be a string"),
+    ("var cfg = []byte{0x32, 2, 0x20, 1}\no := tf.SessionOptions{Config: cfg[:2]}", "only a part"),
     (f"{BASH}F=0.5\nif [ $X ]; then F=2; else F=0.5; fi\n{SERVER}=$F", r"depends on \$F"),
     (f"{BASH}{SERVER}=0.5\nPID=$({SERVER}=2 & echo $!)", "line 3: .* starts inside"),
     (f"{POD}  - image: tensorflow/serving\n    command: [/start.sh]", "line 7: .* runs /start.sh"),
@@ -145,6 +151,11 @@ def test_compose_writes_a_boolean_in_lower_case():
 def test_a_function_gets_what_is_exported_when_it_is_called():
     script = f"{BASH}f() {{ {SERVER}=0.5; }}\nf\nexport CUDA_VISIBLE_DEVICES=1\nf"
     assert [r.env for r in read_configs(script.encode())] == [{}, {"CUDA_VISIBLE_DEVICES": "1"}]
+
+
+def test_a_setter_that_getattr_finds():
+    code = f"{IMPORT}getattr(tf.config, 'set_soft_device_placement')(True)"
+    assert parse_config(code).allow_soft_placement
 
 
 def test_a_cmd_that_the_entry_point_ignores():

@@ -10,9 +10,10 @@ from typing import Any
 
 from gpustream.config.embedded.python import constants
 from gpustream.config.embedded.python.drafts import Field
-from gpustream.config.embedded.python.expressions import Expressions
+from gpustream.config.embedded.python.expressions import Expressions, is_setter
 from gpustream.config.embedded.python.program import NOT_MODELLED, ONLY_LOOKS, Arguments
 from gpustream.config.embedded.python.survey import CHANGING_METHODS
+from gpustream.config.embedded.python.tf_config import SETTERS
 from gpustream.config.embedded.python.values import (
     MAX_ITEMS,
     Container,
@@ -44,6 +45,10 @@ class Calls(Expressions):
     def run_function(self, function: Function, arguments: Arguments) -> Any:
         """What it returns, or NOT_MODELLED if it is not followed."""
 
+    @abstractmethod
+    def follow_later(self, function: Function) -> None:
+        """Code that is not followed may call it, with any arguments."""
+
     def call(self, node: ast.Call) -> Any:
         function, owner, method = None, None, ""
         if isinstance(node.func, ast.Attribute):
@@ -60,9 +65,14 @@ class Calls(Expressions):
         if function is None:
             return self._call_method(owner, method, arguments, node)
         path = function.path if isinstance(function, Unknown) else ""
+        values, keywords = arguments.values, arguments.keywords
+        if isinstance(node.func, ast.Name) and is_setter(function) and function.branch:
+            with self.under(function.branch):
+                return self.program.call(path, arguments)
         if (result := self.program.call(path, arguments)) is not NOT_MODELLED:
             return result
-        values, keywords = arguments.values, arguments.keywords
+        if path == "getattr" and values[1:] and isinstance(values[1], str) and values[1] in SETTERS:
+            return Unknown(values[1])
         if path in ("sys.exit", "exit", "quit", "os._exit"):
             is_fault = bool(values) and not isinstance(values[0], Unknown) and bool(values[0])
             raise Raised("SystemExit", "it exits" * is_fault, node.lineno, is_fault=False)
@@ -95,6 +105,9 @@ class Calls(Expressions):
 
     def _opaque(self, path: str, arguments: Arguments) -> Unknown:
         self.opaque_steps += path != "print"
+        for value in (*arguments.values, *arguments.keywords.values()):
+            if isinstance(value, Function):
+                self.follow_later(value)
         return self.program.hand_on(path, arguments)
 
     def _arguments(self, node: ast.Call) -> Arguments:

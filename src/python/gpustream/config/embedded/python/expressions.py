@@ -8,14 +8,14 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.embedded.python import constants, drafts
 from gpustream.config.embedded.python.drafts import Field
 from gpustream.config.embedded.python.program import Program
 from gpustream.config.embedded.python.survey import Survey, stored_names
-from gpustream.config.embedded.python.tf_config import Physical
+from gpustream.config.embedded.python.tf_config import SETTERS, Physical
 from gpustream.config.embedded.python.values import (
     MAX_ITEMS,
     Branch,
@@ -288,11 +288,18 @@ def _truth(value: Any) -> bool | None:
         return None
 
 
+def is_setter(value: Any) -> TypeGuard[Unknown]:
+    return isinstance(value, Unknown) and value.name in SETTERS
+
+
 def merged(first: Any, second: Any, branch: Branch) -> Any:
     """The value after a branch, one arm of which gives `first` and the other `second`."""
     if first is second:
         return first
     pair = (first, second)
+    if setters := [value for value in pair if is_setter(value)]:
+        is_same = len(setters) == 2 and first.name == second.name and not second.branch
+        return first if is_same else replace(setters[0], branch=branch)
     held = [d for v in pair if isinstance(v, Unknown) for d in v.drafts]
     held += [value.draft for value in pair if isinstance(value, Field)]
     if not held and all(isinstance(value, Unknown) for value in pair):

@@ -93,6 +93,10 @@ class Program:
         if name in _READ_AS_CUDA_STARTS and self.tf_config.has_started_cuda:
             cause = "is set after the GPUs were listed, when CUDA has read it; set it first"
             self.refusals.append(f"line {line}: {name} {cause}")
+        elif isinstance(value, int | float):
+            self.refusals.append(
+                f"line {line}: a variable's value must be a string, or Python raises"
+            )
         elif isinstance(name, str):
             is_sure = not first_foreign(self.branches, self.tf_config.made_under)
             self.env[name] = (value if isinstance(value, str) and is_sure else None, line)

@@ -33,6 +33,7 @@ class Statements(Calls):
         #: Each function that has been defined and not yet followed.
         self.waiting: dict[ast.AST, Function] = {}
         self._followed: set[ast.AST] = set()
+        self._handed_on: set[ast.AST] = set()
         self._running: list[Function] = []
         self._returned: list[Any] = []
 
@@ -129,6 +130,11 @@ class Statements(Calls):
         if node not in self._followed:
             self.waiting[node] = function
 
+    def follow_later(self, function: Function) -> None:
+        if function.node.args.args and function.node not in self._handed_on:
+            self._handed_on.add(function.node)
+            self.waiting[function.node] = function
+
     def _class(self, node: ast.ClassDef) -> None:
         outer = self.scope
         self.scope = outer.new_child()
@@ -153,7 +159,8 @@ class Statements(Calls):
         if is_too_deep or not (matters or (is_short and len(self._running) < 3)):
             return NOT_MODELLED
         self._followed.add(node)
-        self.waiting.pop(node, None)
+        if node not in self._handed_on:
+            self.waiting.pop(node, None)
         names = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
         every = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
         own: dict[str, Any] = {name: Unknown(f"the parameter {name}") for name in every}

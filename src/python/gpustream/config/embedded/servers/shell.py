@@ -153,7 +153,7 @@ class Script(State):
     def _call(self, body: Part, arguments: list[Word] | None, given: Values) -> Iterator[Launch]:
         if body in self._running:
             return
-        self._called_characters += len(body.text) + 50
+        self._called_characters += len(body.text) + 200
         if self._called_characters > _MAX_CALLED_CHARACTERS:
             raise Unreadable(f"line {body.line}: the script has too many calls to follow")
         body.is_read = True
