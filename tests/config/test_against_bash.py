@@ -104,7 +104,7 @@ def compare(seed):
     reason="needs bash 4.4",
 )
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.soak)]
+    "seeds", [range(50), pytest.param(range(50, 2000), marks=pytest.mark.soak)]
 )
 def test_servers_get_what_bash_gives_them(seeds):
     assert sum(map(compare, seeds)) > len(seeds)

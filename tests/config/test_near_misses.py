@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpustream import InputError, parse_config
+from gpustream import InputError, parse_config, plan
 from gpustream.config import read_config, read_configs
 
 FLAG = "--per_process_gpu_memory_fraction"
@@ -22,6 +22,10 @@ def limit(value):
 
 # fmt: off
 REFUSED = [
+    (f"{BASH}if a; then f() {{ F=2; }}; else f() {{ F=1; }}; fi\nf\n{SERVER}=$F", r"on \$F"),
+    (f"{POD}---\nkind: Kustomization\npatches:\n- patch: |\n    - value: {FLAG}=2",
+     "line 10: .* not among a container's"),
+    (BASH + "".join(f"v{i}=1\n" for i in range(2100)) + f"{SERVER}=1", "too many variables"),
     (f"{IMPORT}def f(mb=1):\n  {limit('mb').replace(chr(10), '; ')}\nf()\nProcess(target=f)",
      "line 4: .* the parameter mb"),
     (f"{IMPORT}f = print if x else tf.config.set_soft_device_placement\nf(True)",
@@ -59,6 +63,13 @@ REFUSED = [
     (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}", "which may change it"),
 ]
 FRACTIONS = [
+    (f"[Unit]\nDescription=it's\n[Service]\nExecStart={SERVER}=${{F}}\nEnvironment=F=2", [2]),
+    (f"{POD}---\nkind: Secret\nstringData: {{a: 'gpu_options {{ {FLAG[2:]}: 2 }}'}}", [0, 2]),
+    (f'{POD}  - image: python\n    source: "{CODE}"', [0, 2]),
+    (f"kind: ConfigMap\nmetadata: {{name: m, namespace: n}}\ndata: {{a.sh: {SERVER}=$F}}\n---\n"
+     f"{POD}    command: [bash, /a.sh]\n    env: [{{name: F, value: '2'}}]\n"
+     "    volumeMounts: [{name: v, mountPath: /}]\n  volumes: [{name: v, configMap: {name: m}}]",
+     [2]),
     (f"{BASH}command -v tensorflow_model_server\ncommand {SERVER}=2 --a=/b/--help", [2]),
     (f'FROM a AS b\nCMD ["{FLAG}=2"]\nFROM b\nENTRYPOINT ["tensorflow_model_server"]', [0]),
     (f'FROM a\nCMD ["{FLAG}=2"]\nENTRYPOINT ["tensorflow_model_server"]', [2]),
@@ -156,6 +167,11 @@ def test_a_function_gets_what_is_exported_when_it_is_called():
 def test_a_setter_that_getattr_finds():
     code = f"{IMPORT}getattr(tf.config, 'set_soft_device_placement')(True)"
     assert parse_config(code).allow_soft_placement
+
+
+def test_code_in_a_script_fails_at_the_scripts_line():
+    script = f"{BASH}cat > a.py <<'END'\n{IMPORT}{limit(1).replace('[0]', '[1]')}END\n"
+    assert "fails at line 5" in plan(script.encode(), "t4", {}).findings[0].message
 
 
 def test_a_cmd_that_the_entry_point_ignores():

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from gpustream._util.unreadable import Unreadable, line_at
 from gpustream.config.field_lines import FieldLines, Places
-from gpustream.config.notices import Found, NoConfig, ReadConfig
+from gpustream.config.notices import Found, NoConfig, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
 
 #: Reads some text in a form, or in any if that is None. The detector hands it down.
@@ -58,13 +58,22 @@ class Part:
         return type(fault)(cause if cause.startswith("line ") else f"line {self.line}: {cause}")
 
     def _config(self, read: ReadConfig) -> ReadConfig:
+        def on_host(gpu_count: int) -> tuple[ConfigProto, tuple[Notice, ...]]:
+            assert read.on_host
+            config, notices = read.on_host(gpu_count)
+            return config, self._notices(notices)
+
         return replace(
             read,
-            notices=tuple(replace(n, message=self._renumbered(n.message)) for n in read.notices),
+            notices=self._notices(read.notices),
+            on_host=on_host if read.on_host else None,
             place=", ".join(filter(None, (self.place, read.place))),
             line=self.line_in_file(read.line or 1),
             lines=FieldLines(partial(self._places, read.lines)),
         )
+
+    def _notices(self, notices: Iterable[Notice]) -> tuple[Notice, ...]:
+        return tuple(replace(each, message=self._renumbered(each.message)) for each in notices)
 
     def _places(self, lines: FieldLines) -> Places:
         return [(path, self.line_in_file(line)) for path, line in lines.places()]

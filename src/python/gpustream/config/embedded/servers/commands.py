@@ -43,8 +43,8 @@ _Started: TypeAlias = tuple[Literal["serving", "triton", "python"], Launch]
 
 def read_script(text: str, reader: TextReader) -> list[Found]:
     """A result for each server that a shell script starts, and each config file that it writes."""
-    if "[Service]" in text:  # a systemd unit's lines are nearly a script's
-        text = re.sub(r"(?m)^ExecStart=", "", re.sub(r"(?m)^Environment=", "export ", text))
+    if not text.startswith("#!") and re.search(r"(?m)^\[Service\]", text):
+        text = _unit_as_script(text)
     if not text.startswith("#!"):  # cmd, PowerShell and a transcript continue lines their own ways
         text = re.sub(r"(?<=\\\n)> ", "", text)
         text = re.sub(r"(?m) [`^]$", r" \\", text)
@@ -64,6 +64,13 @@ def read_script(text: str, reader: TextReader) -> list[Found]:
     if not found and re.match(r"#!.*sh\b", text) and not re.search(r"(?i)config\w*=", text):
         raise NoConfig("no config was found: this script starts neither TF Serving nor Triton")
     return found
+
+
+def _unit_as_script(text: str) -> str:
+    """A systemd unit. As a function that nothing calls, its command comes after all variables."""
+    text = re.sub(r"(?m)^(;|(?!ExecStart=|Environment)\w+=).*", "", text)
+    text = re.sub(r"(?m)^ExecStart=[-+!]*((?:.*\\\n)*.+)", r"ExecStart() { \1; }", text)
+    return re.sub(r"(?m)^Environment=", "export ", re.sub(r"(?m)^EnvironmentFile=", ". ", text))
 
 
 def configs_in_files(files: dict[str, Part], reader: TextReader) -> list[Found]:
@@ -122,18 +129,15 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
             variable, _, value = word.marked.partition("=")
             env[variable] = Word(value, word.line)
         elif name in ("env", "sudo"):
-            options = " ".join(takewhile(lambda each: each not in SERVERS, names[index + 1 :]))
-            is_kept = re.search(r"(?<!\S)(-\w*E|--preserve-env)", options)
-            if option in ("-i", "-", "--ignore-environment") or (name == "sudo" and not is_kept):
-                env = {}
-            for variable in re.findall(r"(?<!\S)(?:-u ?|--unset[= ])(\w+)", options):
-                env.pop(variable, None)
+            env = _passed_on(name, names[index + 1 : index + 20], env)
         elif name in _ENGINES:
             if container := read_container(name, rest):
                 yield from _servers(container, depth + 1)
             return
         elif script := launch.files.get(posixpath.normpath(word.text)):
-            if not (index and names[index - 1].startswith("-")) and script.text.startswith("#!"):
+            runner = names[index - 1] if index else ""
+            has_shebang = script.text.startswith("#!") and not runner.startswith("-")
+            if has_shebang or runner in (*_SHELLS, "source", "."):
                 yield from _in_script(script, rest, rest.words, depth)
                 return
         elif name in _SHELLS and re.fullmatch(r"-\w+", option):
@@ -180,6 +184,17 @@ def _servers(launch: Launch, depth: int) -> Iterator[_Started]:
         "triton" if is_triton else "serving",
         replace(launch, words=words[has_own_command:], env=env),
     )
+
+
+def _passed_on(wrapper: str, following: list[str], env: dict[str, Word]) -> dict[str, Word]:
+    """The variables that `env` or `sudo` leaves to its command."""
+    options = " ".join(takewhile(lambda each: each not in SERVERS, following))
+    if wrapper == "sudo":
+        return env if re.search(r"(?<!\S)(-\w*E|--preserve-env)", options) else {}
+    if re.match(r"(-i?|--ignore-environment)(?!\S)", options):
+        return {}
+    dropped = re.findall(r"(?<!\S)(?:-u ?|--unset[= ])(\w+)", options)
+    return {name: word for name, word in env.items() if name not in dropped}
 
 
 def _check_scripts_are_here(launch: Launch, words: list[Word]) -> None:

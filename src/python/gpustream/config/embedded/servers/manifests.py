@@ -47,7 +47,12 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
         parts += configs.values()
         services = each["services"].pairs()
         launches = [(node, _service(name, node, configs)) for name, node in services.items()]
-        for node, launch in launches or _containers(each, maps):
+        launches = launches or list(_containers(each, maps))
+        parts += (node.part(f"Secret, key {k}") for k, node in each["stringData"].pairs().items())
+        found += () if launches else _flags_outside_containers(each)
+        for node, launch in launches:
+            scripts = (node[key].part() for key in ("source", "script") if node[key].text)
+            found += configs_in_process(scripts, launch, reader)  # as in Argo and Tekton
             results = read_launch(launch, reader)
             found += (results and _stray_flags(node, launch)) or results
             parts += (part for part in launch.files.values() if part not in parts)
@@ -90,6 +95,16 @@ def _stray_flags(container: Node, launch: Launch) -> list[Found]:
     return []
 
 
+def _flags_outside_containers(resource: Node) -> Iterator[Found]:
+    """As in a patch or a chart's values, which reach a container only once they are applied."""
+    if resource["kind"].text not in ("", "ConfigMap", "Secret", "CustomResourceDefinition"):
+        holders = resource.descendants()
+        for node in (node for each in holders for node in (*each.items(), *each.pairs().values())):
+            if flag := SETTING_FLAG.search(node.text):
+                line = node.part().line_of(flag[0])
+                yield Unreadable(f"line {line}: {flag[0]} is not among a container's arguments")
+
+
 def _without_bulk(text: str) -> str:
     """A rendered chart is mostly definitions of resources, which are blanked."""
     if len(text) <= MAX_DOCUMENT_CHARACTERS:
@@ -117,7 +132,9 @@ def _entries(config_map: Node) -> dict[str, Part]:
 def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[tuple[Node, Launch]]:
     """Wherever they stand, so that custom resources such as KServe's are read too."""
     namespace, name = _identity(resource)
-    visible = {key[1]: entries for key, entries in maps.items() if key[0] in (namespace, "")}
+    spaces = (namespace, "")  # one that is left out may be any
+    visible = {key[1]: each for key, each in maps.items() if key[0] in spaces or not namespace}
+    visible |= {key[1]: each for key, each in maps.items() if key[0] == namespace}
     nodes = list(resource.descendants())
     volumes = {each["name"].text: each for node in nodes for each in node["volumes"].items()}
     for node in nodes:
@@ -185,7 +202,7 @@ def _mounted(mount: Node, volume: Node, maps: dict[str, dict[str, Part]]) -> dic
     folder, only = mount["mountPath"].text, mount["subPath"].text
     if only:
         return {posixpath.normpath(folder): files[only]} if only in files else {}
-    return {posixpath.normpath(f"{folder}/{path}"): part for path, part in files.items()}
+    return {posixpath.normpath(posixpath.join(folder, path)): part for path, part in files.items()}
 
 
 def _service(name: str, service: Node, configs: dict[str, Part]) -> Launch:

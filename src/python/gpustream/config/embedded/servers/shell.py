@@ -40,6 +40,7 @@ _SUBSTITUTED = re.compile(rf'\A"?(\$\(|`)(?!echo|cat|printf|p?grep|ps)[^`]*?{SET
 _IN_PLACE = re.compile(r"(?<!\S)(-[a-zA-Z]*i|--in-place)")
 _MAX_CALLED_CHARACTERS = 1 << 20
 _MAX_PASSES = 6
+_MAX_IN_A_ROW = 64
 
 
 def _split(written: str) -> list[str]:
@@ -56,7 +57,7 @@ class Script(State):
         super().__init__(outer.env)
         self._outer, self._arguments = outer, arguments
         self.files = outer.files
-        self._functions: dict[str, Part] = {}
+        self._functions: dict[str, dict[str, Part]] = {}  # by name, and then by text
         self._defined: list[Part] = []
         self._running: list[Part] = []
         self._called_characters = 0
@@ -101,8 +102,8 @@ class Script(State):
                     self.assign(name, word)
             elif end == ")" and kind == "case":
                 pass  # a pattern
-            elif body := self._functions.get(command[0].text):
-                yield from self._call(body, command[1:], given)
+            elif bodies := self._functions.get(command[0].text):
+                yield from self._call_any(list(bodies.values()), command[1:], given)
             elif not self._builtin(command[0].marked, command[1:]):
                 env = self.environment() | given
                 yield replace(self._outer, words=command, line=command[0].line, env=env, image="")
@@ -150,6 +151,22 @@ class Script(State):
                 self.end_branch()
             block.settled = self.values
 
+    def _define(self, name: str, body: Part) -> None:
+        others = self._functions.get(name, {}) if len(self.blocks) > 1 else {}
+        self._functions[name] = others | {body.text: body}
+        self._defined.append(body)
+
+    def _call_any(self, bodies: list[Part], words: list[Word], given: Values) -> Iterator[Launch]:
+        """There are several if branches define the function differently."""
+        if len(bodies) == 1:
+            yield from self._call(bodies[0], words, given)
+            return
+        self.open("if", bodies[0].line)
+        for body in bodies:
+            yield from self._call(body, words, given)
+            self.end_branch()
+        self.close()
+
     def _call(self, body: Part, arguments: list[Word] | None, given: Values) -> Iterator[Launch]:
         if body in self._running:
             return
@@ -176,8 +193,7 @@ class Script(State):
             if not (words or written) and (head := FUNCTION.match(text, offset)):
                 line, end = line + head[0].count("\n"), function_end(text, head.end())
                 code = Part(text[head.end() : end], part.line_in_file(line), "", part.keeps_lines)
-                self._functions[head[1] or head[2]] = code
-                self._defined.append(code)
+                self._define(head[1] or head[2], code)
                 line, offset = line + code.text.count("\n"), end + 1
                 continue
             offset = piece.end()
@@ -229,6 +245,8 @@ class Script(State):
 
     def _after_assignments(self, words: list[Word], piece: str) -> str:
         """In `A=1 B=$A` the second sees the first."""
+        if len(words) > _MAX_IN_A_ROW and _ASSIGNMENT.match(words[0].marked):
+            return unknown(piece, self._quoted(piece))
         given, command = self._assignments(words)
         if command or not given:
             return self._quoted(piece)
@@ -325,7 +343,7 @@ class Script(State):
     def _side_effects(self, command: str, texts: list[str], words: list[Word]) -> None:
         options = " ".join(texts)
         if command in ("source", ".") and "activate" not in options:
-            self.doubt(filter(str.isidentifier, self.values))
+            self.doubt(n for n, w in self.values.items() if n.isidentifier() and is_known(w.marked))
         elif command == "eval":
             for name in re.findall(r"(?<![\w-])([A-Za-z_]\w*)\+?=", options):
                 self.export(name)

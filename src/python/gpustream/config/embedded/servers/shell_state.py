@@ -23,7 +23,7 @@ from gpustream.config.embedded.servers.shell_syntax import (
 _EXPORT = "export "
 _YES, _ABSENT = Word("yes", 0), Word("\0", 0)
 _MAX_BLOCKS = 64
-_MAX_ENTRIES = 2000
+_MAX_WORK = 2_000_000
 
 Values = dict[str, Word]
 
@@ -66,24 +66,40 @@ def _is_positional(name: str) -> bool:
 
 class State(Variables):
     def __init__(self, env: Mapping[str, Word]) -> None:
+        self._values: Values = {}
+        self._environment: Values | None = None
+        self._work = 0
         super().__init__({**env, **{_EXPORT + name: _YES for name in env}})
         self.exports_all = False
         self.blocks = [Block("", 0, self.values, self.values, None)]
         #: What a loop's body leaves for its next turn, by the loop's line and depth.
         self.turns: dict[tuple[int, int], Values] = {}
 
+    @property
+    def values(self) -> Values:
+        return self._values
+
+    @values.setter
+    def values(self, values: Values) -> None:
+        """A change takes time in proportion to their number, so all changes have a budget."""
+        if values is not self._values:
+            self._values, self._environment = values, None
+            self._work += len(values)
+        if self._work > _MAX_WORK:
+            raise Unreadable("the script changes too many variables to follow")
+
     def environment(self) -> Values:
-        values = self.values
-        names = (key.removeprefix(_EXPORT) for key in values if key.startswith(_EXPORT))
-        return {
-            name: values[name] if values[_EXPORT + name] == _YES else _doubted(name, values)
-            for name in names
-            if values.get(name, UNSET) != UNSET
-        }
+        if self._environment is None:
+            values = self.values
+            names = (key.removeprefix(_EXPORT) for key in values if key.startswith(_EXPORT))
+            self._environment = {
+                name: values[name] if values[_EXPORT + name] == _YES else _doubted(name, values)
+                for name in names
+                if values.get(name, UNSET) != UNSET
+            }
+        return self._environment
 
     def assign(self, name: str, word: Word) -> None:
-        if len(self.values) > _MAX_ENTRIES:
-            raise Unreadable(f"line {word.line}: the script has too many variables to follow")
         if len(word.marked) > MAX_VALUE_CHARACTERS:
             word = _doubted(name, {name: word}, self.values)
         self.values = self.values | {name: word}
@@ -91,12 +107,15 @@ class State(Variables):
             self.export(name)
 
     def doubt(self, names: Iterable[str]) -> None:
-        self.values = self.values | {name: _doubted(name, self.values) for name in names}
+        if doubted := {name: _doubted(name, self.values) for name in names}:
+            self.values = self.values | doubted
 
     def export(self, name: str, *, is_on: bool = True) -> None:
         self._leak(name, any(name in call.given for call in self.calls()))
-        self._drop([_EXPORT + name])
-        self.values = self.values | {_EXPORT + name: _YES} if is_on else self.values
+        if is_on:
+            self.values = self.values | {_EXPORT + name: _YES}
+        else:
+            self._drop([_EXPORT + name])
 
     def unset(self, name: str) -> None:
         is_hiding = any(key.endswith(f" {name}") and key[0].isdigit() for key in self.values)
@@ -121,16 +140,16 @@ class State(Variables):
             )
 
     def _drop(self, names: Iterable[str]) -> None:
-        self.values = dict(self.values)
-        for name in names:
-            self.values.pop(name, None)
+        dropped = set(names)
+        self.values = {name: word for name, word in self.values.items() if name not in dropped}
 
     def set_arguments(self, arguments: Sequence[Word] | None) -> None:
         """They are not known if any stands for the script's own."""
         self._drop(filter(_is_positional, self.values))
         if arguments is not None and not any(word.text == "$@" for word in arguments):
-            self.values["@"] = Word(shlex.join(word.marked for word in arguments), 0)
-            self.values |= {str(index): word for index, word in enumerate(arguments, 1)}
+            everything = Word(shlex.join(word.marked for word in arguments), 0)
+            numbered = {str(index): word for index, word in enumerate(arguments, 1)}
+            self.values = self.values | numbered | {"@": everything}
 
     def shift(self, count: int | None) -> None:
         names = sorted(filter(str.isdigit, self.values), key=int)
@@ -180,9 +199,10 @@ class State(Variables):
             now = self.values
             hidden = {key.removeprefix(prefix): now[key] for key in now if key.startswith(prefix)}
             self._drop([*hidden, *(prefix + key for key in hidden), *filter(_is_positional, now)])
-            self.values |= {k: word for k, word in block.before.items() if _is_positional(k)}
-            self.values |= {
+            arguments = {k: word for k, word in block.before.items() if _is_positional(k)}
+            restored = {
                 name: word if is_known(word.marked) else _doubted(name, hidden, now)
                 for name, word in hidden.items()
                 if word != _ABSENT
             }
+            self.values = self.values | arguments | restored
