@@ -247,7 +247,8 @@ class Machine {
     const bool largest = OneIn(20) && Undisturbed();
     if (largest) block.nbytes = std::min(device.allocator->LargestAllocation(), 64 * kMiB);
     const std::uint64_t count = device.allocator->Stats().allocations;
-    const auto refusal = Ask(backing_ == Backing::kRegions || for_graph, [&] {
+    const bool may_need_surplus = Surplus() > 0 && context_->ReadFreeBytes() < device.capacity();
+    const auto refusal = Ask(backing_ == Backing::kRegions || for_graph || may_need_surplus, [&] {
       block.allocation = for_graph ? device.allocator->AllocateForGraph(block.nbytes, stream)
                                    : device.allocator->Allocate(block.nbytes, stream);
     });

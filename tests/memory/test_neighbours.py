@@ -201,16 +201,34 @@ def test_growth_that_could_never_fit_waits_for_nobody(open_pair):
             runtime.set_memory_limits({serve: 8 * MIB, batch: 66 * MIB})
 
 
-def test_a_refusal_names_the_pages_that_are_on_their_way_back(open_simulated):
-    slices = [Slice(64 * MIB), Slice(64 * MIB, grow=True)]
+def test_a_growing_device_gets_what_a_shrink_left_for_it_after_its_own_work(open_simulated):
+    slices = [Slice(64 * MIB), Slice(128 * MIB, grow=True)]
     giver, taker = runtime = open_simulated(slices, simulate=fresh_host())
     buffer = lent(giver, 64 * MIB)
+    taker.allocate(8)
     fill_the_card(runtime)
-    with slipping(runtime, taker.stream, buffer):
+    with ThreadPoolExecutor(1) as pool:
+        with slipping(runtime, taker.stream, buffer):
+            buffer.free()
+            runtime.set_memory_limits({giver: 8 * MIB})
+            with pytest.raises(OutOfMemoryError, match="the card ran out"):
+                taker.allocate(60 * MIB)  # waiting could not help
+            allocation = pool.submit(taker.allocate, 56 * MIB)
+            assert not wait([allocation], timeout=0.1).done
+        allocation.result().fill(1)
+
+
+def test_a_refusal_names_the_pages_that_are_on_their_way_back(open_simulated):
+    slices = [Slice(64 * MIB), Slice(64 * MIB, grow=True), Slice(8 * MIB)]
+    giver, taker, third = runtime = open_simulated(slices, simulate=fresh_host())
+    buffer = lent(giver, 64 * MIB)
+    fill_the_card(runtime)
+    with slipping(runtime, third.stream, buffer):
         buffer.free()
         runtime.set_memory_limits({giver: 8 * MIB})
-        with pytest.raises(OutOfMemoryError, match=r"shrunk give back 56.00 MiB"):
-            taker.allocate(56 * MIB)
+        for _ in range(200):  # only the first waits
+            with pytest.raises(OutOfMemoryError, match=r"shrunk give back 56.00 MiB"):
+                taker.allocate(56 * MIB)
     taker.allocate(56 * MIB)
 
 

@@ -32,6 +32,13 @@ std::optional<Clearance> Drain(Heap& heap) {
   }
 }
 
+// Whether a request that the card has refused could fit once it has `surplus_bytes` more.
+bool SurplusMayDo(Heap& heap, std::size_t nbytes, std::size_t surplus_bytes) {
+  if (surplus_bytes == 0) return false;
+  const std::size_t idle_bytes = heap.pages().reserved() - heap.counters().in_use_bytes.get();
+  return nbytes <= idle_bytes + heap.pages().ReadCardBytes() + surplus_bytes;
+}
+
 const char* NameOf(Shortage shortage) {
   if (shortage == Shortage::kAddresses) return "the driver's addresses";
   return shortage == Shortage::kCard ? "the card" : "its cap";
@@ -111,9 +118,12 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
     throw ConfigError(name_ + " cannot allocate on a stream of another GPU");
   }
   Waiter waiter(*heap_);
+  Census& census = Census::Get();
+  std::size_t surplus_bytes = 0;  // on the card, and not yet waited for
   for (bool asked_neighbours = false;;) {
     Shortage shortage{};
     bool must_wait = false;
+    bool needs_surplus = false;
     {
       const PagesLock lock(*heap_);
       RefuseIfClosed(*heap_, name_);
@@ -125,13 +135,24 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
       if (outcome.allocation.block != nullptr) return outcome.allocation;
       shortage = outcome.shortage;
       must_wait = waiter.Expect(outcome.wait_for);
-      if (!must_wait && (shortage == Shortage::kCap || asked_neighbours))
+      needs_surplus =
+          !must_wait && shortage == Shortage::kCard && SurplusMayDo(*heap_, nbytes, surplus_bytes);
+      if (needs_surplus) {
+        waiter.Expect({heap_->order().SealOwnWork(), {}});
+      } else if (!must_wait && (shortage == Shortage::kCap || asked_neighbours)) {
         heap_->counters().refusals.Add(1);
+      }
     }
     if (must_wait) {
       waiter.WaitForAny();
     } else if (shortage != Shortage::kCap && !std::exchange(asked_neighbours, true)) {
-      Census::Get().ReclaimFor(*heap_);
+      census.ReclaimFor(*heap_);
+      surplus_bytes = census.SumOnGpu(*context_, &Counters::surplus_bytes);
+    } else if (needs_surplus) {
+      // Others' work gets its second once, from the shrink, however many requests come.
+      surplus_bytes = 0;
+      waiter.WaitForAll();
+      census.WaitForSurplus(*context_, census.last_surplus_at());
     } else {
       ThrowOutOfMemory("allocate " + SizeText(nbytes), shortage, nbytes);
     }

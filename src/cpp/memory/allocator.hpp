@@ -85,7 +85,8 @@ class Allocator {
 
   // The fast path: it neither calls the driver nor waits. A null block means "call Allocate".
   Allocation TryAllocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
-  // On pages it never waits on the host. On regions it may, to free idle ones.
+  // On pages it waits on the host only where it would fail for want of what a shrink has left on
+  // the card. On regions it may also wait to free idle ones.
   Allocation Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
   // For a graph, so `stream` may be capturing. No queued work can touch the block, except what
   // `stream` had queued when its capture began. May wait for the device's own work.

@@ -105,6 +105,18 @@ bool Census::ReleaseClearedSurplus() {
   return any_left;
 }
 
+void Census::NoteSurplus() noexcept {
+  last_surplus_at_ = std::chrono::steady_clock::now();
+  SweepInBackground();
+}
+
+void Census::WaitForSurplus(const Context& gpu, Deadline since) {
+  WaitUntil([&] {
+    return !ReleaseClearedSurplus() || SumOnGpu(gpu, &Counters::surplus_bytes) == 0 ||
+           std::chrono::steady_clock::now() >= since + Waiter::patience_for_others;
+  });
+}
+
 void Census::SweepInBackground() noexcept {
   if (!sweeps || sweeps_asked_++ > 0) return;
   // The driver's own handlers were registered earlier, so they run later.

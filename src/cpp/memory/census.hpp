@@ -34,8 +34,11 @@ class Census {
 
   // Returns whether any heap has surplus pages left.
   bool ReleaseClearedSurplus();
-  // Has a thread go on releasing surplus pages and orphans until there are none.
-  void SweepInBackground() noexcept;
+  // Call it after a resize that leaves some.
+  void NoteSurplus() noexcept;
+  // Until the GPU has none, but not beyond a Waiter's patience from `since`.
+  void WaitForSurplus(const Context& gpu, Deadline since);
+  Deadline last_surplus_at() const noexcept { return last_surplus_at_; }
   static inline bool sweeps = true;  // off in tests whose driver is for one thread
 
  private:
@@ -44,6 +47,8 @@ class Census {
     Clearance clearance;
   };
 
+  // Has a thread go on releasing surplus pages and orphans until there are none.
+  void SweepInBackground() noexcept;
   bool Sweep() noexcept;
   void EndSweeps() noexcept;
 
@@ -52,6 +57,7 @@ class Census {
   std::mutex
       orphans_mutex_;  // held while one is destroyed: whoever comes next counts on its memory
   std::list<Orphan> orphans_;
+  std::atomic<Deadline> last_surplus_at_;
   std::atomic<int> sweeps_asked_ = 0;
   std::atomic<bool> sweeping_ = false;
   std::atomic<bool> exiting_ = false;

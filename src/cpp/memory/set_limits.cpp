@@ -151,18 +151,6 @@ Failure Apply(const std::vector<Change>& changes) {
   return {};
 }
 
-// The caller asked for memory that guards still hold. So it waits for the devices that it named,
-// whose work the waiters expect, and for everybody else no longer than a Waiter would.
-void WaitForGuards(std::deque<Waiter>& waiters, const Context& gpu) {
-  for (Waiter& waiter : waiters) waiter.WaitForAll();
-  Census& census = Census::Get();
-  const Deadline deadline = std::chrono::steady_clock::now() + Waiter::patience_for_others;
-  WaitUntil([&] {
-    return !census.ReleaseClearedSurplus() || census.SumOnGpu(gpu, &Counters::surplus_bytes) == 0 ||
-           std::chrono::steady_clock::now() >= deadline;
-  });
-}
-
 }  // namespace
 
 void Allocator::SetLimits(std::span<const NewLimit> limits) {
@@ -206,7 +194,7 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
         changes, [](const Change& change) { return change.heap->pages().surplus() > 0; });
     locks.clear();
     exchange.unlock();
-    if (leaves_surplus) census.SweepInBackground();
+    if (leaves_surplus) census.NoteSurplus();
 
     if (blocked != nullptr) {
       blocked->WaitForAny();
@@ -217,7 +205,9 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
       surplus_bytes = census.SumOnGpu(*failed->gpu, &Counters::surplus_bytes);
     } else if (waits_for_guards) {
       needs_guarded_pages = true;
-      WaitForGuards(waiters, *failed->gpu);
+      // The caller asked for memory that guards still hold, so it waits for the devices it named.
+      for (Waiter& waiter : waiters) waiter.WaitForAll();
+      census.WaitForSurplus(*failed->gpu, std::chrono::steady_clock::now());
     } else {
       sorted[failed - changes.data()].allocator->ThrowOutOfMemory(
           "change its limit to " + SizeText(failed->new_limit), shortage, failed->new_limit);
