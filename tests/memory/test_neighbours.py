@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from gpustream import ConflictError, OutOfMemoryError, Slice
+from gpustream.runtime.device import resources_of
 from gpustream.runtime.simulator import Simulator
 from memory.raw_work import fill_unrecorded
 from support import MIB, contents, fresh_host, leaks, run_python
@@ -95,6 +96,36 @@ def test_shrinking_is_at_once_and_lent_pages_go_when_the_work_has_run(open_pair,
             serve.allocate(1)
     eventually(lambda: device_mib(runtime) == 8 + 64)  # nobody calls the allocator
     whole.fill(1)
+
+
+def test_allocations_get_in_between_the_pages_that_go(open_pair):
+    serve, batch = runtime = open_pair()
+    for _ in range(30):  # on a busy machine this thread may miss them all
+        runtime.set_memory_limits({serve: 520 * MIB})
+        buffer, seen = lent(serve, 520 * MIB), set()
+        with slipping(runtime, batch.stream, buffer):
+            buffer.free()
+            runtime.set_memory_limits({serve: 8 * MIB})
+        while surplus_bytes := resources_of(serve).memory.peek_stats()["surplus_bytes"]:
+            seen.add(surplus_bytes)
+            serve.allocate(8)
+        if seen - {512 * MIB}:
+            return
+    pytest.fail("they all went under one hold of the lock")
+
+
+def test_a_failing_driver_call_only_delays_the_pages(open_pair):
+    serve, batch = runtime = open_pair()
+    for call in ("cuEventQuery", "cuMemUnmap", "cuMemRelease"):
+        buffer = lent(serve, 64 * MIB)
+        with runtime.simulator.hold(batch.stream):
+            batch.allocate(8).fill(1)
+            buffer.free()
+            runtime.set_memory_limits({serve: 8 * MIB})
+            runtime.simulator.fail(call, nth=2, times=2)
+        eventually(lambda: device_mib(runtime) == 8 + 8)
+        runtime.simulator.cancel_failures()
+        runtime.set_memory_limits({serve: 64 * MIB})
 
 
 def test_a_shrink_on_a_full_card_gets_the_end_of_its_limit_later(open_simulated):
