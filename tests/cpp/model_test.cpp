@@ -263,7 +263,7 @@ class Machine {
       const bool guarded = neighbour_ && device.has_lent && backing_ == Backing::kRegions;
       Expect(!(fits || largest) || failed_ || capturing_ || card || guarded,
              "it fits: " + *refusal);
-      Expect(!card || device.grow, "no guarantee: " + *refusal);
+      Expect(!card || device.grow || AwaitsItsEnd(device), "no guarantee: " + *refusal);
       ++tally_[card ? "card ran out" : "cap ran out"];
       return;
     }
@@ -408,6 +408,13 @@ class Machine {
         host_.sim.set_foreign_bytes(0, crowded_ ? context_->ReadFreeBytes() - Below(8 * kMiB) : 0));
   }
 
+  // A shrink on a full card leaves it less than a page short, until its surplus goes.
+  bool AwaitsItsEnd(const Device& device) const {
+    const MemoryStats stats = device.allocator->Stats();
+    const std::size_t lacking_bytes = device.capacity() - stats.reserved_bytes;
+    return stats.surplus_bytes > 0 && lacking_bytes > 0 && lacking_bytes < page_bytes_;
+  }
+
   void CheckAccounts() {
     std::size_t reserved = Surplus() + (neighbour_ ? kGranule : 0);
     Expect(Surplus() <=
@@ -424,7 +431,8 @@ class Machine {
         listed_bytes += block.nbytes;
       }
       Expect(listed_bytes == InUse(device));
-      Expect(device.grow || stats.reserved_bytes == device.capacity(), "the guarantee is lost");
+      Expect(device.grow || stats.reserved_bytes == device.capacity() || AwaitsItsEnd(device),
+             "the guarantee is lost");
       reserved += stats.reserved_bytes;
     }
     Expect(reserved == Host::Count(host_.sim.live_handles(), "device_bytes"));

@@ -135,10 +135,11 @@ bool Heap::ReleaseClearedSurplus(std::size_t most_pages) {
   }
   // A shrink on a full card may have left it short of the granules that end its limit.
   if (released > 0 && !pages_->growing() && pages_->headroom() > 0) {
-    CleanUp([&] {
+    const auto fill = [&] {
       pages_->Fill();
       AdoptSpares();
-    });
+    };
+    if (!CleanUp(fill)) CleanUp(fill);
   }
   return released == most_pages;
 }
