@@ -44,7 +44,12 @@ void Adopt(DataPtr& memory, std::size_t counted_bytes, Escape why,
 // If nobody pays, it sets `why`.
 Route FindPayer(Gpu gpu, CUstream stream, Escape& why) {
   const Driver& driver = TorchDriver();
-  Route route = Routes::Get().OfStream(driver, stream);
+  Route route;
+  try {
+    route = Routes::Get().OfStream(driver, stream);
+  } catch (const ClosedError&) {
+    if (is_installed) throw;  // otherwise only a block was ever charged, and the stream is nobody's
+  }
   why = route ? Escape::kNoInstall : Escape::kNobodysStream;
   if (route && is_installed) return route;
   Route by_default = Routes::Get().OfDefault(driver, gpu, stream);
