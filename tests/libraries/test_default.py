@@ -5,12 +5,14 @@ import logging
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+import types
 
 import pytest
 
 from gpustream import ConflictError, Runtime, Slice
+from gpustream.runtime.core import core
 from libraries.arrays import bytes_in, filled
+from libraries.outside import escapes, in_a_thread
 from libraries.processes import in_own_process
 from libraries.tensors import in_use_mib, take
 from support import busy
@@ -18,20 +20,9 @@ from support import busy
 OLD, NEW = 1, 2
 
 
-def in_a_thread(function, *args):
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
-
-
 def on_a_side_stream(library, mib):
     with library.on_its_own_stream():
         return library.empty(mib)
-
-
-def escapes(caplog):
-    return [
-        each.getMessage() for each in caplog.records if "outside every cap" in each.getMessage()
-    ]
 
 
 def test_the_default_pays_for_any_thread_and_stream_while_its_block_is_open(
@@ -170,15 +161,6 @@ def test_cupy_without_a_pool_is_counted_and_keeps_its_kind_of_memory(cupy, gpu, 
     assert (type(kept[0].data.mem), len(escapes(caplog))) == (cupy.cuda.Memory, 1)
 
 
-def test_an_allocator_that_is_set_during_a_block_stays_and_is_told_of(cupy, gpu, caplog):
-    pooled, own = cupy.cuda.get_allocator(), cupy.cuda.MemoryPool().malloc
-    with gpu["serve"].use("cupy", default=True):
-        in_a_thread(cupy.cuda.set_allocator, own)
-    found = cupy.cuda.get_allocator()
-    cupy.cuda.set_allocator(pooled)
-    assert (found, "allocator was replaced" in caplog.text) == (own, True)
-
-
 @pytest.mark.route("pool")
 @pytest.mark.parametrize("default", [True, False])
 def test_without_install_a_late_backward_is_charged_or_told_of(torch, gpu, caplog, default):
@@ -205,3 +187,22 @@ def test_a_library_that_is_imported_inside_a_block_is_named(cupy, gpu, caplog, m
         sys.modules["cupy"] = cupy
     (message,) = caplog.messages
     assert message.startswith("cupy was imported while a use() block")
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_module_that_cannot_use_cuda_is_passed_over(cupy, gpu, caplog, monkeypatch, inside):
+    monkeypatch.delitem(sys.modules, "torch")
+    if not inside:
+        sys.modules["torch"] = types.ModuleType("torch")
+    with gpu["serve"].use("cupy"):
+        sys.modules.setdefault("torch", types.ModuleType("torch"))
+    assert caplog.messages == []
+
+
+@pytest.mark.route("pool")
+def test_without_install_a_backward_after_close_is_pytorchs_own(torch):
+    with Runtime([Slice("256MiB")]) as runtime, runtime[0].use("torch") as _stream:
+        x = torch.zeros(1000, device="cuda", requires_grad=True)
+        loss = (x * 2).sum()
+    loss.backward()
+    assert not core.torch_is_capped(x.grad.data_ptr())

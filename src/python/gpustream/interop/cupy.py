@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import functools
-import logging
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from gpustream.errors import OutOfMemoryError
 from gpustream.interop import captures, cupy_graphs, garbage
 from gpustream.interop.adapter import record_lent, refuse_simulated, release_of, warn_too_old
+from gpustream.interop.cupy_watch import Watch
 from gpustream.interop.streams import with_protocol
-from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resources_of
 
 if TYPE_CHECKING:
@@ -37,76 +33,6 @@ MODULE = "cupy"
 _SPARSE_PARTS = ("data", "indices", "indptr", "row", "col", "offsets")
 
 
-class _Watch:
-    """CuPy's allocator for the whole process, while any block is open."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._blocks = 0
-        self._driver: Any = None
-        self._defaults: list[Block] = []  # other threads read it without the lock
-        self._outer: Any = None
-        self._hook: Any = None
-        self._counts: list[object] = []  # of arrays whose end cannot be seen
-
-    def add(self, cupy: Any, block: Block, pays: bool) -> None:
-        with self._lock:
-            if not self._blocks:
-                self._driver = block.resources.card.driver
-                _outside_blocks(cupy, self._put_hook)
-            self._blocks += 1
-            if pays:
-                self._defaults = [*self._defaults, block]
-
-    def remove(self, cupy: Any, block: Block, pays: bool) -> None:
-        with self._lock:
-            self._blocks -= 1
-            if pays:
-                self._defaults = [each for each in self._defaults if each is not block]
-            if not self._blocks:
-                self._counts.clear()
-                _outside_blocks(cupy, self._remove_hook)
-
-    def payer_of(self, gpu: int, stream: _AnyStream) -> VirtualDevice | None:
-        for block in self._defaults:
-            if block.device.gpu == gpu and block.resources.lender.made(stream) is None:
-                return block.device
-        return None
-
-    def _put_hook(self, cupy: Any) -> None:
-        if (found := cupy.cuda.get_allocator()) is self._hook:  # the program has put it back
-            return
-        if found is not self._outer:
-            self._outer, self._hook = found, functools.partial(self._allocate, cupy, found)
-        cupy.cuda.set_allocator(self._hook)
-
-    def _remove_hook(self, cupy: Any) -> None:
-        if cupy.cuda.get_allocator() is self._hook:
-            cupy.cuda.set_allocator(self._outer)
-        else:
-            logging.getLogger("gpustream").warning(
-                "CuPy's allocator was replaced while a use() block was open, so other threads' "
-                "arrays were neither charged nor counted from then on. Set it before the block."
-            )
-
-    def _allocate(self, cupy: Any, outer: Callable[[int], Any], nbytes: int) -> Any:
-        gpu = cupy.cuda.runtime.getDevice()
-        if self._defaults:
-            stream = with_protocol(cupy.cuda.get_current_stream(gpu))
-            if (payer := self.payer_of(gpu, stream)) is not None:
-                return _allocate_by_default(cupy, payer, nbytes, stream)
-        pointer = outer(nbytes)
-        if self._blocks and nbytes and (count := core.note_escape(self._driver, gpu, nbytes)):
-            try:
-                pointer.mem.gpustream_count = count
-            except AttributeError:  # only a pool's memory takes one
-                self._counts.append(count)
-        return pointer
-
-
-_watch = _Watch()
-
-
 def has_cuda(cupy: Any) -> bool:
     return not cupy.cuda.runtime.is_hip
 
@@ -122,7 +48,7 @@ def bind(cupy: Any, block: Block) -> None:
     block.on_exit(cuda.get_current_stream().use)
     wrapped = wrap_stream(cupy, stream, gpu)
     block.enter(wrapped)
-    outer_allocator = cuda.get_allocator()
+    outer_allocator = _watch.get_allocator()
 
     def hook(nbytes: int) -> Any:
         if cuda.runtime.getDevice() != gpu:
@@ -131,11 +57,12 @@ def bind(cupy: Any, block: Block) -> None:
         if current is wrapped:
             return allocate(cupy, device, nbytes, stream)
         other = with_protocol(current)
-        if (payer := _watch.payer_of(gpu, other)) is not None:
-            return _allocate_by_default(cupy, payer, nbytes, other)
+        payer = _watch.default_of(gpu)
+        if payer is not None and block.resources.lender.made(other) is None:
+            return _allocate_by_default(cupy, payer.device, nbytes, other)
         return allocate(cupy, device, nbytes, other)
 
-    block.enter(cuda.using_allocator(hook))
+    _watch.use_in_this_thread(block, hook)
 
 
 def current_stream(cupy: Any, gpu: int) -> Any:
@@ -146,7 +73,7 @@ def watch(cupy: Any, block: Block, pays: bool) -> None:
     if pays:
         _prepare(cupy)
     _watch.add(cupy, block, pays)
-    block.on_exit(_watch.remove, cupy, block, pays)
+    block.on_exit(_watch.remove, block, pays)
 
 
 def wait(cupy: Any, device: VirtualDevice, stream: Stream, work: Any) -> bool:
@@ -247,12 +174,4 @@ def _allocate_by_default(cupy: Any, device: VirtualDevice, nbytes: int, stream: 
     return pointer
 
 
-def _outside_blocks(cupy: Any, change: Callable[[Any], None]) -> None:
-    """Inside `using_allocator` CuPy hides the process's allocator, so a new thread has to do it."""
-    try:
-        cupy.cuda.set_allocator(cupy.cuda.get_allocator())
-    except ValueError:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(change, cupy).result()
-    else:
-        change(cupy)
+_watch = Watch(_allocate_by_default)

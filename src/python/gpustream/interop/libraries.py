@@ -32,10 +32,17 @@ def survey() -> tuple[_Libraries, _Libraries]:
         return known
     present = [(each, library) for each, library in zip(_ALL, modules, strict=True) if library]
     whole = [each for each in present if not is_half_imported(each[1])]
-    result = whole, [each for each in whole if each[0].has_cuda(each[1])]
+    result = whole, [each for each in whole if _has_cuda(*each)]
     if whole == present:
         _surveys[modules] = result
     return result
+
+
+def _has_cuda(adapter: Adapter, library: ModuleType) -> bool:
+    try:
+        return adapter.has_cuda(library)
+    except AttributeError:  # a stub, which a program puts there to spare itself the import
+        return False
 
 
 def is_half_imported(library: ModuleType) -> bool:

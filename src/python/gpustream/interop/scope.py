@@ -132,7 +132,7 @@ def _imported_libraries(block: Block) -> list[_Library]:
 def _warn_of_late_imports(device: VirtualDevice, at_entry: Sequence[_Library]) -> None:
     if sum(map(sys.modules.__contains__, ADAPTERS)) == len(at_entry):
         return
-    for name in [each[0].MODULE for each in imported() if each not in at_entry]:
+    for name in [each[0].MODULE for each in survey()[1] if each not in at_entry]:
         _log.warning(
             "%s was imported while a use() block of %s was open, so what it did there was on no "
             "virtual device and under no cap. Import it before the block.",
