@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 from typing import TYPE_CHECKING
@@ -175,9 +176,7 @@ class VirtualDevice:
         and with `join` the outer stream waits for this one on exit. With `default` the device also
         pays for what any thread allocates on this GPU's streams that are no device's.
         """
-        from gpustream.interop.scope import Scope
-
-        return Scope(self, libraries, stream, after, join, default)
+        return _scope_type()(self, libraries, stream, after, join, default)
 
     def record_use(self, array: object, stream: _AnyStream | None = None) -> None:
         """Note that `array` is used on `stream`, so that its memory is not reused under it."""
@@ -199,6 +198,13 @@ class VirtualDevice:
         Use it in a `with`, or as a decorator of a plain or async function.
         """
         return Urgent(resources_of(self).pacer, self.urgent)
+
+
+@functools.cache  # an import statement would be a sixth of what a block costs
+def _scope_type() -> type[Scope]:
+    from gpustream.interop.scope import Scope
+
+    return Scope
 
 
 def resources_of(device: VirtualDevice) -> Resources:
