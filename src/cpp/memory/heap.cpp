@@ -19,8 +19,9 @@ Heap::Heap(Context& context, const AllocatorOptions& options)
 }
 
 // A stream that was busy a moment ago most likely still is, so the driver is not asked each time.
+// One that was idle most likely is too, and going round its claims would scatter the blocks.
 Allocation Heap::TryDetour(Lane& lane, std::size_t size) {
-  if (detours_left_ == 0) return {};
+  if (detours_left_ == 0 || !order_.WereAllClaimantsBusy(lane)) return {};
   --detours_left_;
   const Spot spot = FindOpen({&lane}, size);
   return spot.hole != nullptr ? Take(lane, spot) : Allocation{};

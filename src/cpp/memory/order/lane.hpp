@@ -63,6 +63,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::uint64_t latest_epoch() const noexcept { return stamped_; }
   std::uint64_t sealed_epoch() const noexcept { return sealed_; }
   bool HasUnfinishedWork() const noexcept { return !HasPassed(stamped_); }
+  bool WasBusyAtLastLook() const noexcept { return !fences_.empty(); }
 
   std::size_t live_blocks = 0;
   std::size_t recorded_blocks = 0;  // live blocks of other lanes that are used on the stream

@@ -157,6 +157,12 @@ bool StreamOrder::HasStop(Taker taker, Range range) {
   return !ForEachStop(taker, range, [](Range /*claimed*/) { return false; });
 }
 
+bool StreamOrder::WereAllClaimantsBusy(const Lane& except) const noexcept {
+  return std::ranges::all_of(lanes_, [&](const auto& lane) {
+    return lane.get() == &except || !lane->HasUnfinishedWork() || lane->WasBusyAtLastLook();
+  });
+}
+
 Tickets StreamOrder::WorkOn(Range range) {
   Tickets work;
   claims().ForEach(range, [&](Range /*claimed*/, const Tickets& more) {

@@ -63,6 +63,8 @@ class StreamOrder {
     });
     if (goes_on && begin < range.end) visit(Range{begin, range.end});
   }
+  // Whether each other lane that has claims was busy at the last look.
+  bool WereAllClaimantsBusy(const Lane& except) const noexcept;
   Tickets WorkOn(Range range);
   // All work that may touch freed memory.
   Tickets AllWork() const;
