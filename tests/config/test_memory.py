@@ -69,3 +69,23 @@ def test_a_map_of_many_keys_does_not_give_as_many_findings():
     config = ConfigProto(device_count={f"KEY_{number}": 1 for number in range(500)})
     findings = plan(config, gpus="t4", env={}).findings
     assert sum(finding.code == "device-count-ignored" for finding in findings) == 100
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (b"\x22\x01\xff", "device_filters is not UTF-8 at offset {2}"),
+        (b"\x3a\x01\x01", r"\(allow_soft_placement\) at offset {0} has the wrong wire type"),
+        (b"\x0a\x02\x18\x01", "field 3 at offset {2} is neither key nor value of device_count"),
+        (b"\x32\x09\x09" + b"\xff" * 8, "per_process_gpu_memory_fraction is NaN .bytes {3}-"),
+    ],
+)
+def test_a_fault_in_the_middle_of_long_bytes_is_found(damage, cause):
+    with pytest.raises(InputError, match=cause.format(*range(len(DATA), len(DATA) + 4))):
+        parse_config(DATA + damage + DATA, form="binary")
+
+
+def test_a_dockerfile_has_a_limit_of_variables():
+    lines = "".join(f"ENV A{number}=1\n" for number in range(1002))
+    with pytest.raises(InputError, match="line 1003: more variables than the limit of 1,000"):
+        parse_config(f"FROM tensorflow/serving\n{lines}")

@@ -25,6 +25,7 @@ from gpustream.config.embedded.servers.shell_syntax import Variables
 from gpustream.config.notices import Fails, Found, NoConfig, Notice
 
 _SERVING_ENTRY = "tf_serving_entrypoint.sh"  # of TF Serving's image, and often replaced
+_MAX_VARIABLES = 1000
 _HEREDOC = re.compile(r"""<<-?["']?(\w+)["']?""")
 
 
@@ -42,6 +43,10 @@ class _Stage:
 def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
     stage, stages, arguments = _Stage(), dict[str, _Stage](), dict[str, Word]()
     for verb, part in _instructions(text):
+        if len(arguments) + len(stage.env) > _MAX_VARIABLES:
+            raise Unreadable(
+                f"line {part.line}: more variables than the limit of {_MAX_VARIABLES:,}"
+            )
         variables = Variables(arguments | stage.env)
         if verb == "FROM":
             image, *rest = re.sub(r"--\S+", "", variables.expand(part.text)).split() or [""]
