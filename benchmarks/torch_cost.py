@@ -10,6 +10,7 @@ pair of rounds whose ratio is the median. The exit code is 1 if a target is miss
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import multiprocessing
 import random
@@ -25,14 +26,17 @@ import gpustream
 
 ROUNDS, CALLS, MIB = 101, 1000, 1 << 20
 EMPTY = "torch.empty(1024, device=cuda)"
-# What is timed: the statement, the block around it, and the most that it may cost over the peer's.
+ENTER, ENTER_TORCH = "with block(): pass", "with block('torch'): pass"
+# What is timed: our statement, the peer's, the block around both, and the most that ours may cost.
 CASES = {
-    "torch.empty in a block": (EMPTY, "block()", 1.0),
-    "torch.empty outside": (EMPTY, "nothing()", None),
-    "entering and leaving": ("with block(): pass", "nothing()", 1.5),
+    "torch.empty in a block": (EMPTY, EMPTY, "block()", 1.0),
+    # The peer's whole work is part of ours, so this is a bound on what is added to it.
+    "torch.empty outside": (EMPTY, EMPTY, "nothing()", 1.15),
+    "entering and leaving": (ENTER, ENTER, "nothing()", 1.5),
     # From here on CuPy is imported, and a block follows its allocations.
-    "that, beside CuPy": ("with block('torch'): pass", "beside_cupy()", 1.5),
-    "that, binding both": ("with block(): pass", "beside_cupy()", None),
+    "that, beside CuPy": (ENTER_TORCH, ENTER, "beside_cupy()", 1.5),
+    "that, binding both": (ENTER, ENTER, "beside_cupy()", 1.5),
+    "both, against both": (ENTER, "with block(), cupy_stream(): pass", "beside_cupy()", 1.5),
 }
 MOST_UNCAPPED = 1.05
 
@@ -52,11 +56,17 @@ def beside_cupy() -> contextlib.nullcontext[object]:
     return contextlib.nullcontext(importlib.import_module("cupy"))
 
 
+@functools.cache
+def cupy_stream() -> object:
+    return importlib.import_module("cupy").cuda.Stream()
+
+
 def serve(requests: Connection, installs: bool) -> None:
     names: dict[str, Any] = {
         "torch": torch,
         "nothing": contextlib.nullcontext,
         "beside_cupy": beside_cupy,
+        "cupy_stream": cupy_stream,
     }
     if installs:
         gpustream.interop.torch.install()
@@ -67,7 +77,8 @@ def serve(requests: Connection, installs: bool) -> None:
         names["block"] = lambda *_: torch.cuda.stream(stream)
     names["cuda"] = torch.device("cuda")
     while (case := requests.recv()) in CASES:
-        statement, around, _ = CASES[case]
+        ours, peers, around, _ = CASES[case]
+        statement = ours if installs else peers
         with eval(around, names):
             seconds = timeit.timeit(statement, number=CALLS, globals=names, timer=time.thread_time)
         requests.send(seconds / CALLS)
@@ -80,9 +91,9 @@ def ask(worker: Connection, request: str) -> float:
     return answer
 
 
-def report(name: str, ours: float, peer: float, unit: str, most: float | None) -> bool:
-    met = most is None or round(ours / peer, 2) <= most
-    target = "" if most is None else f", target {most:.2f}" + ("" if met else ": MISSED")
+def report(name: str, ours: float, peer: float, unit: str, most: float) -> bool:
+    met = round(ours / peer, 2) <= most
+    target = f", target {most:.2f}" + ("" if met else ": MISSED")
     print(f"{name:24} {ours:9.2f} against {peer:9.2f} {unit:3}  {ours / peer:.2f} x{target}")
     return met
 
@@ -97,7 +108,7 @@ def main() -> int:
         workers.append(near)
     print(f"PyTorch {torch.__version__}: gpustream against PyTorch alone")
     met = []
-    for case, (_, _, most) in CASES.items():
+    for case, (*_, most) in CASES.items():
         rounds = [[ask(worker, case) for worker in workers] for _ in range(ROUNDS)]
         ours, peer = sorted(rounds, key=lambda pair: pair[0] / pair[1])[ROUNDS // 2]
         met.append(report(case, ours * 1e6, peer * 1e6, "us", most))

@@ -1,7 +1,11 @@
 """What is particular to CuPy."""
 
+import gc
+import weakref
+
 import numpy as np
 
+from gpustream import Runtime, Slice
 from support import MIB, briefly_busy
 
 NUMBERS = np.arange(MIB // 4, dtype=np.float32)
@@ -50,3 +54,10 @@ def test_the_array_interface_makes_it_wait_for_a_buffers_work(cupy, gpu):
         assert (array.data.ptr, array.shape) == (buffer.ptr, (256, 8))
         buffer.free()
         assert (array.get() == 0x0101).all()
+
+
+def test_cupys_object_for_a_devices_stream_goes_with_the_device(cupy):
+    with Runtime([Slice("64MiB")]) as runtime, runtime[0].use("cupy"):
+        wrapped = weakref.ref(cupy.cuda.get_current_stream())
+    gc.collect()
+    assert wrapped() is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from gpustream.errors import OutOfMemoryError
@@ -31,6 +32,8 @@ __all__ = [
 
 MODULE = "cupy"
 _SPARSE_PARTS = ("data", "indices", "indptr", "row", "col", "offsets")
+# CuPy's objects for the main stream of each open device.
+_main_streams: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
 
 
 def has_cuda(cupy: Any) -> bool:
@@ -39,14 +42,17 @@ def has_cuda(cupy: Any) -> bool:
 
 def bind(cupy: Any, block: Block) -> None:
     _prepare(cupy)
-    device, stream = block.device, block.stream
+    device, stream, resources = block.device, block.stream, block.resources
     cuda, gpu = cupy.cuda, device.gpu
     # Leaving one of CuPy's blocks restores the enclosing block's device or stream, and forgets a
     # Device.use(), a Stream.use() or torch.cuda.set_device(). So both are put back by hand.
     block.on_exit(cuda.runtime.setDevice, cuda.runtime.getDevice())
     block.enter(cuda.Device(gpu))  # first: a wrapped stream belongs to the current device
-    block.on_exit(cuda.get_current_stream().use)
-    wrapped = wrap_stream(cupy, stream, gpu)
+    block.on_exit(cuda.get_current_stream(gpu).use)
+    if stream is not resources.stream:
+        wrapped = wrap_stream(cupy, stream, gpu)
+    elif (wrapped := _main_streams.get(resources)) is None:
+        wrapped = _main_streams[resources] = wrap_stream(cupy, stream, gpu)
     block.enter(wrapped)
     outer_allocator = _watch.get_allocator()
 
@@ -58,7 +64,7 @@ def bind(cupy: Any, block: Block) -> None:
             return allocate(cupy, device, nbytes, stream)
         other = with_protocol(current)
         payer = _watch.default_of(gpu)
-        if payer is not None and block.resources.lender.made(other) is None:
+        if payer is not None and resources.lender.made(other) is None:
             return _allocate_by_default(cupy, payer.device, nbytes, other)
         return allocate(cupy, device, nbytes, other)
 

@@ -50,7 +50,9 @@ class Scope:
                 f"the stream is not one of {device.name}'s: use its create_stream(), and after= "
                 "to wait for another's"
             )
-        self._named = [_import_named(each, device) for each in _checked(libraries)]
+        self._named = (
+            [_import_named(each, device) for each in _checked(libraries)] if libraries else []
+        )
         self._device, self._stream = device, stream
         self._after, self._join, self._default = after, join, default
 
