@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -239,6 +240,18 @@ def test_cupy_keeps_its_cap_and_its_data():
         cupy.empty(64 * MIB, "uint8")
     limit.change_limit("job", "1GiB")
     assert (cupy.empty(0).size, cupy.empty(1000 * MIB, "uint8").nbytes) == (0, 1000 * MIB)
+
+
+@in_own_process
+def test_cupy_keeps_its_cap_beside_a_runtime_and_warns_of_nothing():
+    under_run("512MiB")
+    import cupy
+
+    with gpustream.Runtime([gpustream.Slice("128MiB")]) as runtime, runtime[0].use("torch"):
+        warnings.simplefilter("error", RuntimeWarning)
+        cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)
+        with pytest.raises(gpustream.OutOfMemoryError, match="job is limited to 512 MiB"):
+            cupy.empty(600 * MIB, "uint8")
 
 
 @in_own_process

@@ -78,7 +78,8 @@ class _Heap(Part):
         self._gpu = gpu
         self._budget: Budget = the_budget()
         self._budget.enter(gpu)
-        self._streams = core.open_streams(core.load_driver().open_gpu(gpu.ordinal), 0, 1)
+        context = core.load_driver().open_gpu(gpu.ordinal)
+        self._streams = core.open_streams(context, 0, sys.maxsize)  # no warning about queues
         # A limit of one byte is as near to none as there is.
         self._memory = core.open_memory(self._streams.create_stream(), "CuPy", 1, True, "auto")
         self._lender = core.open_lender(self._memory, self._streams)

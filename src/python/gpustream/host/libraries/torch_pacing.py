@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -42,7 +43,8 @@ class _Follower:
     """A stream that waits for PyTorch's, so that a Pacer can tell when that work has finished."""
 
     def __init__(self, budget: Budget, gpu: Gpu) -> None:
-        self._streams = core.open_streams(core.load_driver().open_gpu(gpu.ordinal), 0, 1)
+        context = core.load_driver().open_gpu(gpu.ordinal)
+        self._streams = core.open_streams(context, 0, sys.maxsize)  # no warning about queues
         self.stream = self._streams.create_stream()
         self.pacer = core.PacerGroup().add(self._streams, 0)
         budget.tenant.board(gpu).add(self.pacer, RANKS[budget.terms.priority])
