@@ -131,6 +131,8 @@ def _long_value(text: str, start: int) -> tuple[Any, int]:
         return json.loads(long.brackets), end + 1
     while not long.parts or text.startswith(",", end):
         start = _skip(text, end + bool(long.parts))
+        if text.startswith(long.brackets[1], start):
+            _refuse_trailing_comma(long, slice(end, start))
         batch, end = _batch(long, start) or _one_item(long, start)
         is_short = end - start <= _BATCH_CHARACTERS
         long.parts.append(slice(start, end) if is_short else batch)
@@ -144,6 +146,16 @@ def _long_value(text: str, start: int) -> tuple[Any, int]:
         twice = {code for each in hashes.values() for code, n in Counter(each).items() if n > 1}
         _check_repeats(key for key in long if hash(key) in twice)
     return long, end + 1
+
+
+def _refuse_trailing_comma(long: Long, comma: slice) -> None:
+    """In Python's own words and at its own place, which differ between its releases."""
+    head = "[0" if isinstance(long, list) else '{"":0'
+    try:
+        json.loads(head + long.text[comma] + long.brackets[1])
+    except json.JSONDecodeError as error:
+        offset = comma.start + error.pos - len(head)
+        raise json.JSONDecodeError(error.msg, long.text, offset) from None
 
 
 def _batch(long: Long, start: int) -> tuple[Any, int] | None:
