@@ -179,9 +179,13 @@ bool Allocator::TryFree(Block* block) noexcept {
 
 void Allocator::Free(Block* block) noexcept {
   if (InForkedChild() || heap_->IsEmpty(block)) return;
-  if (!block->has_borrowed_uses) return FreeSoon(block);
-  const std::lock_guard lock(heap_->lock);
-  heap_->Free(block);
+  Heap& heap = *heap_;
+  if (!heap.lock.try_lock()) [[unlikely]] {
+    if (!block->has_borrowed_uses) return FreeSoon(block);
+    heap.lock.lock();
+  }
+  const std::lock_guard lock(heap.lock, std::adopt_lock);
+  heap.Free(block);
 }
 
 void Allocator::FreeSoon(Block* block) noexcept {
