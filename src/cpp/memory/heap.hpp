@@ -138,6 +138,8 @@ class Heap {
   void FreeLentOrStitched(Block* block, bool reusable) noexcept;
   // What must have run before `range` is unmapped. `for_lent` is made on first need, to be shared.
   Clearance ClearanceFor(Range range, std::optional<Clearance>& for_lent);
+  template <typename Predicate>
+  std::size_t SumWithdrawnIf(Predicate counts) const noexcept;
   void FitSurplus() noexcept;
   void CheckInvariants() const noexcept;
 

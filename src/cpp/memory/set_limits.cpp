@@ -64,9 +64,9 @@ bool CardHasRoom(const Change& taker, const std::vector<Change>& changes,
   for (const Change& change : changes) {
     if (change.gpu != taker.gpu) continue;
     const Pages& pages = change.heap->pages();
-    const std::size_t held_bytes = pages.reserved() + pages.surplus();
-    const std::size_t most = pages.growing() ? held_bytes : 2 * taker.gpu->gpu().total_bytes;
-    before += held_bytes;
+    const std::size_t most =
+        pages.growing() ? pages.held_bytes() : 2 * taker.gpu->gpu().total_bytes;
+    before += pages.held_bytes();
     after += std::min(change.new_capacity(), most) + change.guarded_bytes();
   }
   return after <= before || after - before <= taker.heap->pages().ReadCardBytes();
@@ -114,11 +114,10 @@ struct Failure {
 Failure Apply(const std::vector<Change>& changes) {
   for (const Change& change : changes) {
     Pages& pages = change.heap->pages();
-    const std::size_t held_bytes = pages.reserved() + pages.surplus();
-    if (pages.growing() || change.new_capacity() <= held_bytes) continue;
+    if (pages.growing() || change.new_capacity() <= pages.held_bytes()) continue;
     if (!CardHasRoom(change, changes)) return {&change};
     try {
-      pages.ReserveAddresses(change.new_capacity() - held_bytes);
+      pages.ReserveAddresses(change.new_capacity() - pages.held_bytes());
     } catch (const AddressesRefused&) {
       return {&change, Shortage::kAddresses};
     }

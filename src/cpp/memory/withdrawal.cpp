@@ -60,26 +60,25 @@ Clearance Heap::WhatAllAwaits() {
   return all;
 }
 
-std::size_t Heap::withdrawn_bytes() const noexcept {
+template <typename Predicate>
+std::size_t Heap::SumWithdrawnIf(Predicate counts) const noexcept {
   std::size_t bytes = 0;
-  for (const auto& [address, withdrawn] : withdrawn_) bytes += withdrawn.page->size;
+  for (const auto& [address, withdrawn] : withdrawn_) {
+    if (counts(withdrawn.clearance)) bytes += withdrawn.page->size;
+  }
   return bytes;
+}
+
+std::size_t Heap::withdrawn_bytes() const noexcept {
+  return SumWithdrawnIf([](const Clearance& /*clearance*/) { return true; });
 }
 
 std::size_t Heap::cleared_bytes() const noexcept {
-  std::size_t bytes = 0;
-  for (const auto& [address, withdrawn] : withdrawn_) {
-    if (withdrawn.clearance.HasPassed()) bytes += withdrawn.page->size;
-  }
-  return bytes;
+  return SumWithdrawnIf([](const Clearance& clearance) { return clearance.HasPassed(); });
 }
 
 std::size_t Heap::finished_bytes() const noexcept {
-  std::size_t bytes = 0;
-  for (const auto& [address, withdrawn] : withdrawn_) {
-    if (AllPassed(withdrawn.clearance.work)) bytes += withdrawn.page->size;
-  }
-  return bytes;
+  return SumWithdrawnIf([](const Clearance& clearance) { return AllPassed(clearance.work); });
 }
 
 void Heap::EvictCleared(std::size_t floor_bytes, std::size_t most_pages) {

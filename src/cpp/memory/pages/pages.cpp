@@ -99,8 +99,7 @@ Range Pages::PagesUnder(Range range) const noexcept {
 // An integrated GPU counts the host's page cache as used, though that makes way.
 std::size_t Pages::ReadCardBytes() const {
   const std::size_t total_bytes = context_.gpu().total_bytes;
-  return integrated_ ? total_bytes - std::min(total_bytes, reserved_ + surplus_)
-                     : context_.ReadFreeBytes();
+  return integrated_ ? total_bytes - std::min(total_bytes, held_bytes()) : context_.ReadFreeBytes();
 }
 
 std::size_t Pages::spare_bytes() const noexcept {

@@ -102,6 +102,8 @@ class Pages {
   std::size_t capacity() const noexcept { return capacity_; }
   std::size_t reserved() const noexcept { return reserved_; }
   std::size_t surplus() const noexcept { return surplus_; }
+  // All that it has on the card.
+  std::size_t held_bytes() const noexcept { return reserved_ + surplus_; }
   std::size_t headroom() const noexcept { return capacity_ - std::min(capacity_, reserved_); }
   std::size_t spare_bytes() const noexcept;
   // Without the surplus.
