@@ -243,7 +243,8 @@ def test_a_call_that_waits_for_a_resize_lets_other_threads_run(host, call):
         buffer.__dlpack_device__()  # imports, which let go of the GIL
         device.record_use(array)
         at_start = pages_made()
-        resize = pool.submit(runtime.set_memory_limits, {device: "8GiB"})
+        # It has to outlast a time slice of the scheduler.
+        resize = pool.submit(runtime.set_memory_limits, {device: "70GiB"})
         while pages_made() == at_start:
             pass
         used = pool.submit(
