@@ -2,6 +2,8 @@
 
 import random
 import runpy
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -212,3 +214,43 @@ def test_a_cleared_model_loads_and_computes_the_same(tf, cli, as_text, tmp_path)
         signature = meta.signature_def["serving_default"]
         feed = {signature.inputs["words"].name: ["b", "a"]}
         assert session.run(signature.outputs["output_0"].name, feed).tolist() == [30, 20]
+
+
+SERVE_EACH = """
+import sys, tensorflow as tf
+for folder in sys.argv[1:]:
+    try:
+        tf.saved_model.load(folder).signatures["serving_default"](tf.ones(2))
+        print(0)
+    except tf.errors.InvalidArgumentError:
+        print(1)
+"""
+
+
+def test_a_model_fails_if_it_reaches_a_python_function(tf, cli, tmp_path):
+    def python(x):
+        return tf.reshape(tf.numpy_function(abs, [x], tf.float32), tf.shape(x))
+
+    def pure(x):
+        return tf.numpy_function(abs, [x], tf.float32, stateful=False)
+
+    bodies = [
+        python,
+        pure,
+        lambda x: tf.py_function(abs, [x], tf.float32),
+        lambda x: tf.cond(x[0] > 0, lambda: python(x), lambda: x),
+        lambda x: tf.map_fn(python, x),
+        lambda x: tf.data.Dataset.from_tensors(x).map(python).get_single_element(),
+        lambda x: [python(x), x + 1][1],
+        lambda x: [pure(x), x + 1][1],
+        lambda x: x + 1,
+    ]
+    folders = [str(tmp_path / str(index)) for index in range(len(bodies))]
+    for body, folder in zip(bodies, folders, strict=True):
+        module, spec = tf.Module(), [tf.TensorSpec([2])]
+        module.serve = tf.function(body, spec, autograph=False)
+        module.spare = tf.function(python, spec, autograph=False)
+        tf.saved_model.save(module, folder, module.serve)
+    served = subprocess.run([sys.executable, "-c", SERVE_EACH, *folders], capture_output=True)
+    verdicts = [cli("place", folder, "--gpu", "t4").code for folder in folders]
+    assert verdicts == list(map(int, served.stdout.split())) == [1] * 7 + [0] * 2

@@ -230,3 +230,16 @@ def test_a_physical_name_gets_the_logical_one_as_its_fix(name):
     assert faults_of(graph, plan(soft=True))["x"].fix == "ask for /device:GPU:1"
     with pytest.raises(gpustream.InputError, match=r"physical device.* /device:GPU:1"):
         DeviceName.parse(name)
+
+
+def test_a_python_function_fails_a_model_and_is_a_warning_in_a_bare_graph():
+    model = MetaGraphDef()
+    add(model.graph_def, "x", "Placeholder")
+    call = model.graph_def.node.add(name="y", op="PyFunc", input=["x"])
+    for types in ("Tin", "Tout"):
+        call.attr[types].list.type.append(FLOAT)
+    assert "call Python functions: y" in place(model.graph_def, plan()).warnings[0]
+    model.signature_def["serve"].outputs["y"].name = "y:0"
+    assert "calls a Python function" in faults_of(model, plan())["y"].reason
+    model.signature_def["serve"].outputs["y"].name = "x:0"
+    assert not faults_of(model, plan())

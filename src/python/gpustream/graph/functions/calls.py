@@ -20,7 +20,7 @@ from gpustream.graph.functions.inlining import Inlining, Optimizer, is_compiled,
 from gpustream.graph.functions.lowering import MAX_INLINED_NODES, Lowering, TooManyNodesError
 from gpustream.graph.functions.simplifying import needed, simplified
 from gpustream.graph.graphdef import dtypes
-from gpustream.graph.graphdef.ops import CALL_OPS, OpRegistry
+from gpustream.graph.graphdef.ops import CALL_OPS, PYTHON_OPS, OpRegistry
 from gpustream.graph.graphdef.references import function_names, split_input
 from gpustream.graph.graphdef.runs import Run
 from gpustream.graph.graphdef.schema import Proto
@@ -61,6 +61,7 @@ class CallPlacer:
         self.tolerated: list[str] = []  # the fallbacks that the config would not have allowed
         self.node_counts: dict[str, int] = {}  # the nodes placed in functions, by the run's title
         self.unknown_ops: set[str] = set()
+        self.python_calls: dict[str, Fault] = {}  # by the node's name
         self.unchecked: set[str] = set()  # functions that XLA or an op runs without the placer
         self.unfinished: list[str] = []  # runs that passed the limits
         self._registry = registry
@@ -231,11 +232,18 @@ class CallPlacer:
                     self.tolerated.append(node.name)
 
     def _follow_other_functions(self, placed: Placer, live: set[Node]) -> None:
-        """Queue the functions of datasets and batchers, and note other ops' as unchecked."""
+        """Queue the functions of datasets and batchers, and note those that cannot be followed."""
         functions = self._registry.functions
         for node in filter(live.__contains__, placed.groups):
             if node.origin is None or not node.placed or node.op != node.definition.op:
                 continue
+            if node.op in PYTHON_OPS:
+                reason = (
+                    "it calls a Python function, which only the process that built the graph has; "
+                    f"TensorFlow finds this when it runs {self._run.title}"
+                )
+                fix = "write the numpy_function or py_function with TensorFlow's own ops"
+                self.python_calls.setdefault(node.name, node.fault(reason, fix))
             names = [] if self._callee(node) else function_names(node.definition)
             for name in sorted(functions.keys() & names):
                 signature = functions[name].signature

@@ -29,6 +29,7 @@ TABLE_PATH = Path(__file__).with_name("op_table.txt")
 LABEL_ATTR = "_kernel"
 CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 VARIABLE_OPS = ("Variable", "VariableV2", "AutoReloadVariable", "VarHandleOp")
+PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 DEVICE_TYPES = ("GPU", "CPU")  # in order of preference, where priorities are equal
 
 _MAX_PORTS = 1 << 20
