@@ -92,6 +92,7 @@ CASES = [
     case("label-repeated", "slices[1].name", [Slice(name="a"), Slice(name="a")]),
     case("label-repeated", "slices[0].name", [Slice(name="/GPU:1"), Slice()]),
     case("limit-below-page", "slices[0].memory", [Slice(4096)]),
+    case("fraction-invalid", FRACTION, options("per_process_gpu_memory_fraction: 40")),
     case("limit-in-bytes", f"{LIMITS}[0]", sliced("memory_limit_mb: 4294967296")),
     case("limit-invalid", f"{LIMITS}[1]", sliced("memory_limit_mb: [64, -1]")),
     case("limit-truncated", f"{LIMITS}[0]", sliced("memory_limit_mb: 64.5")),

@@ -111,20 +111,20 @@ def _check_fraction(config: ConfigProto, findings: Findings) -> None:
         message = "A fraction cannot be combined with virtual_devices."
         fix = "Remove the fraction; memory_limit_mb sets each device's size."
         findings.refuse("fraction-with-virtual-devices", FRACTION, message, fix)
-    if not limits.fraction_is_valid(fraction):
-        message = f"{fraction:g} gives no usable limit."
-        findings.add("fraction-invalid", FRACTION, message, "Use a share from 0 to 1, like 0.5.")
+    # A few times the card's size can be meant, for unified memory. More is a percentage by mistake.
+    is_too_large = fraction >= (100 if config.gpu_options.experimental.use_unified_memory else 5)
+    if is_too_large or not fraction >= 0:
+        fix = "Use a share from 0 to 1, like 0.5."
+        if is_too_large and fraction <= 100:
+            fix = f"For {fraction:g}% write {fraction / 100:g}."
+        message = f"{fraction:g} times the card's memory is no usable limit."
+        findings.add("fraction-invalid", FRACTION, message, fix)
     elif fraction > 1:
         message = (
             f"{fraction:g} is more than the whole card: TensorFlow turns to unified memory, and "
             "gpustream's Runtime refuses it."
         )
-        fix = (
-            f"For {fraction:g}% write {fraction / 100:g}."
-            if 5 <= fraction <= 100
-            else "Use 1 or less."
-        )
-        findings.add("limits-oversubscribed", FRACTION, message, fix)
+        findings.add("limits-oversubscribed", FRACTION, message, "Use 1 or less.")
 
 
 def _check_lengths(entries: Any, name: str, code: str, findings: Findings) -> None:

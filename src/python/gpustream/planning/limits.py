@@ -49,10 +49,6 @@ def is_plausible(limit_mb: float) -> bool:
     return 1 <= limit_mb < _TIB_IN_MIB
 
 
-def fraction_is_valid(fraction: float) -> bool:
-    return 0 <= fraction < _TIB_IN_MIB
-
-
 def _default_limit(gpu: GpuDescription) -> int:
     """The free memory, less what TensorFlow leaves to the driver and libraries."""
     is_small = gpu.free_bytes < 2048 * MIB
