@@ -57,6 +57,21 @@ def quick_collection():
     gc.unfreeze()
 
 
+@pytest.fixture(scope="session")
+def standin_driver():
+    """The variables with which a child process finds the stand-in's driver as libcuda.so.1."""
+    return standin.driver_variables()
+
+
+@pytest.fixture
+def standin_card(standin_driver, tmp_path_factory, monkeypatch):
+    """Every child process of this test finds the stand-in's driver, and all share one new card."""
+    variables = standin_driver | {"GPUSTREAM_SIM_HOST": str(tmp_path_factory.mktemp("card"))}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return variables
+
+
 @dataclass
 class Outcome:
     code: int

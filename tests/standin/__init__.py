@@ -1,4 +1,4 @@
-"""A stand-in for CUDA's runtime and libraries, so that PyTorch and CuPy run on the simulator.
+"""A stand-in for CUDA's driver, runtime and libraries, so that real programs run on the simulator.
 
 Copies and fills move real bytes, and a kernel only takes its turn on its stream. It shows routing,
 charging, ordering and lifetimes, and nothing about arithmetic, timing or SMs. This module is what
@@ -9,11 +9,26 @@ import contextlib
 import ctypes
 import functools
 import os
+import subprocess
 import sys
 
-from gpustream.runtime.simulator import Simulator, _Control
+from gpustream.runtime.simulator import Simulator, _Control, library_file
+from standin.build import DRIVER, HEADERS, RUNTIME, build_driver
 
 ACTIVE = "STANDIN_SIMULATOR" in os.environ
+
+
+def driver_variables():
+    """What a child process needs in its environment to find the stand-in's driver, and no more."""
+    folders = filter(None, [str(build_driver()), os.environ.get("LD_LIBRARY_PATH")])
+    return {"STANDIN_SIMULATOR": str(library_file()), "LD_LIBRARY_PATH": os.pathsep.join(folders)}
+
+
+def compile_c(text, program, *options):
+    """Makes `program` from C source that includes cuda.h. It is linked with -lcuda."""
+    command = ["gcc", "-isystem", HEADERS, "-xc", "-", "-xnone", "-o", program, *options]
+    subprocess.run([*command, f"-L{build_driver()}", "-lcuda"], input=text, text=True, check=True)
+    return program
 
 
 def ignore_computed_values():
@@ -33,12 +48,17 @@ def ignore_computed_values():
 
 def scalars_read_as(value):
     """What `.item()` and the like give in this block. It is 0 outside; None gives the bytes."""
-    return _setting("standin_exchange_scalar", -1 if value is None else value)
+    return _setting(RUNTIME, "standin_exchange_scalar", -1 if value is None else value)
 
 
 def cudnn_workspace(nbytes):
     """The workspace that a convolution's first engine wants. Its second wants none."""
-    return _setting("standin_exchange_cudnn_workspace", nbytes)
+    return _setting(RUNTIME, "standin_exchange_cudnn_workspace", nbytes)
+
+
+def kernels_take(seconds):
+    """The real time that each of the libraries' kernels takes, if launched or captured inside."""
+    return _setting(DRIVER, "standin_exchange_kernel_us", round(seconds * 1e6))
 
 
 def count_launches(handle):
@@ -59,7 +79,7 @@ def take_complaints():
 
 class _SimulatorUnderneath(Simulator):
     def __init__(self):
-        self.library_path = "libcuda.so.1"
+        self.library_path = DRIVER
         self._control = _function("gpustream_sim_control", ctypes.POINTER(_Control))().contents
         self._manual_clocks = []
 
@@ -71,8 +91,8 @@ def simulator():
 
 
 @contextlib.contextmanager
-def _setting(name, value):
-    exchange = _function(name, ctypes.c_longlong) if ACTIVE else lambda _: 0
+def _setting(library, name, value):
+    exchange = _function(name, ctypes.c_longlong, library) if ACTIVE else lambda _: 0
     before = exchange(ctypes.c_longlong(value))
     try:
         yield
@@ -80,7 +100,7 @@ def _setting(name, value):
         exchange(ctypes.c_longlong(before))
 
 
-def _function(name, result):
-    function = ctypes.CDLL("libcuda.so.1")[name]
+def _function(name, result, library=DRIVER):
+    function = ctypes.CDLL(library)[name]
     function.restype = result
     return function

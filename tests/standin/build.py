@@ -1,7 +1,8 @@
-"""Builds the stand-in for the PyTorch and CuPy of this environment.
+"""Builds the stand-in: its driver, and its libraries for the PyTorch and CuPy of this environment.
 
-libcuda.so.1 holds all that src/ defines. Each other library that the packages link against is
-generated, with the symbols that they want from it and src/ lacks.
+libcuda.so.1 holds what driver/ defines, and passes every other call to the simulator. libstandin.so
+holds what libraries/ defines. Each of NVIDIA's libraries that the packages link against is
+generated on top of that, with the symbols that they want from it and libraries/ lacks.
 """
 
 from __future__ import annotations
@@ -9,18 +10,22 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.metadata import requires
 from pathlib import Path
+from typing import NamedTuple
 
-SOURCES = Path(__file__).resolve().parent / "src"
-CORE = Path(__file__).resolve().parents[2] / "src/cpp"
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
 PACKAGES = Path(sysconfig.get_path("platlib"))
 TOOLKIT = Path(sys.prefix, "standin")  # environment.py puts NVIDIA's headers under it
+HEADERS = (TOOLKIT if TOOLKIT.exists() else PACKAGES / "nvidia/cu13") / "include"
 DRIVER = "libcuda.so.1"
+RUNTIME = "libstandin.so"
 
 # The symbols of each library. The first pattern that matches decides.
 LIBRARIES = {
@@ -37,7 +42,7 @@ LIBRARIES = {
         )
     },
 }
-# The macro in src/generated.hpp for a symbol. One that matches none fails with its name.
+# The macro in libraries/generated.hpp for a symbol. One that matches none fails with its name.
 BODIES = {
     r"cublasLt\w+Create|cudnnCreate\w+Descriptor|nvrtcCreateProgram": "MAKES_DESCRIPTOR",
     r"cublasLt\w+(Destroy|SetAttribute)|cudnn(Set|Destroy)\w+|cudnnBackendFinalize": "DOES_NOTHING",
@@ -47,46 +52,110 @@ BODIES = {
 }
 
 
+class Form(NamedTuple):
+    """One version of a driver call."""
+
+    name: str
+    version: int
+    symbol: str
+    legacy: str  # the symbol without _ptsz or _ptds
+    streams: list[int]  # which of its arguments are streams
+
+
+def build_driver() -> Path:
+    """A folder that holds the driver alone."""
+    return _cached(ROOT / "build/standin/driver", _build_driver)
+
+
 def build() -> Path:
-    """The folder with the libraries, which are built again only when their sources change."""
-    inputs = [Path(__file__), *sorted(SOURCES.iterdir())]
+    """A folder with the driver and the libraries."""
+    return _cached(TOOLKIT / "lib", _build_libraries)
+
+
+def _cached(stem: Path, make: Callable[[Path], None]) -> Path:
+    """The folder that `make` fills, which it does again only when a source has changed."""
+    inputs = [Path(__file__), ROOT / "src/cpp/sim/control.hpp", *sorted(HERE.rglob("*.[ch]pp"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
-    folder = TOOLKIT / f"lib-{digest[:12]}"
-    folder.mkdir(exist_ok=True)
+    folder = stem.with_name(f"{stem.name}-{digest[:12]}")
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "built").open("a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
         if (folder / "built").stat().st_size == 0:
-            _build_all(folder)
+            make(folder)
             stamp.write("yes\n")
     return folder
 
 
-def _build_all(folder: Path) -> None:
-    whole = folder / "whole.cpp"  # one translation unit builds several times faster
-    includes = "".join(f'#include "{path}"\n' for path in sorted(SOURCES.glob("*.cpp")))
-    whole.write_text(f'{includes}extern "C" const int standin_cudnn_version = {_cudnn_version()};')
-    written = whole.with_suffix(".o")
-    _compile("-c", "-O1", "-Wall", "-Wextra", whole, "-o", written)
-    defined = set(re.findall(r" T (\w+)", _output("nm", written)))
+def _build_driver(folder: Path) -> None:
+    written, defined = _compile_whole("driver", folder)
+    lines, rows = [], []
+    for name, version, symbol, legacy, streams in _driver_forms():
+        if symbol in defined:
+            lines.append(f"STANDIN_DECLARE({symbol})")
+        elif symbol == legacy:
+            lines.append(f"STANDIN_FROM_SIMULATOR({symbol}, {name}, {version})")
+        else:
+            changes = ";".join(f"standin::MakePerThread(a{index})" for index in streams)
+            lines.append(f"STANDIN_PER_THREAD({symbol}, {legacy}, {changes})")
+        rows.append(f'{{"{name}", {version}, {int(symbol != legacy)}, (void*){symbol}}},')
+    lines += ["const standin::Form standin::kForms[] = {", *rows, "{}};"]
+    script = folder / f"{DRIVER}.map"
+    script.write_text("{ global: cu*; standin_*; gpustream_sim_control; local: *; };")
+    options = f"-Wl,-Bsymbolic,-z,nodelete,--version-script={script}"
+    _link("driver", folder / DRIVER, lines, written, "-ldl", options)
+    _name_for_linker(folder)
 
-    calls = sorted(_driver_symbols() - defined)
-    lines = [f"STANDIN_DRIVER_CALL({name}, {re.sub(r'_v[0-9]$', '', name)})" for name in calls]
-    _link(folder / DRIVER, lines, written, "-ldl", "-Wl,-Bsymbolic,-z,nodelete")
-    (folder / "libcuda.so").unlink(missing_ok=True)
-    (folder / "libcuda.so").symlink_to(DRIVER)  # which Triton links against
 
+def _build_libraries(folder: Path) -> None:
+    shutil.copy(build_driver() / DRIVER, folder)
+    _name_for_linker(folder)
+    defined = _build_runtime(folder, _cudnn_version())
     for soname, wanted in _linked_libraries().items():
-        # The packages ask for versions of symbols, and a symbol without one satisfies any.
-        script = folder / f"{soname}.map"
-        versions = {soname, *filter(None, wanted.values())}
-        script.write_text("".join(f"{version} {{}};\n" for version in sorted(versions)))
-        lines = [_body(name) for name in sorted(wanted.keys() - defined)]
-        _link(folder / soname, lines, folder / DRIVER, f"-Wl,--version-script={script}")
+        _build_library(folder / soname, wanted, defined)
 
 
-def _driver_symbols() -> set[str]:
-    header = _output("g++", "-E", "-P", TOOLKIT / "include/cuda.h")
-    return set(re.findall(r"^[^#\n]*\bCUresult\s+(cu\w+)\s*\(", header, re.MULTILINE))
+def _build_runtime(folder: Path, cudnn_version: int) -> set[str]:
+    written, defined = _compile_whole("libraries", folder)
+    called = set(re.findall(r" U (\w+)", _output("nm", written)))
+    forms = [form for form in _driver_forms() if form.symbol in called]
+    lines = [
+        *(f"STANDIN_FROM_DRIVER({form.symbol}, {index})" for index, form in enumerate(forms)),
+        "const standin::DriverCall standin::kDriverCalls[] = {",
+        *(f'{{"{form.name}", {form.version}}},' for form in forms),
+        "{}};",
+        f'extern "C" const int standin_cudnn_version = {cudnn_version};',
+    ]
+    _link(
+        "libraries", folder / RUNTIME, lines, written, "-ldl", "-Wl,-Bsymbolic,-z,nodelete,-z,defs"
+    )
+    return defined
+
+
+def _build_library(library: Path, wanted: dict[str, str], defined: set[str]) -> None:
+    # The packages ask for versions of symbols, and a symbol without one satisfies any.
+    script = library.with_name(f"{library.name}.map")
+    versions = {library.name, *filter(None, wanted.values())}
+    script.write_text("".join(f"{version} {{}};\n" for version in sorted(versions)))
+    lines = [_body(name) for name in sorted(wanted.keys() - defined)]
+    _link("libraries", library, lines, library.with_name(RUNTIME), f"-Wl,--version-script={script}")
+
+
+def _name_for_linker(folder: Path) -> None:
+    (folder / "libcuda.so").unlink(missing_ok=True)
+    (folder / "libcuda.so").symlink_to(DRIVER)
+
+
+def _driver_forms() -> list[Form]:
+    """A name's forms are exported as name, name_v2 and so on, in the order of their versions."""
+    pattern = r"\*PFN_(cu\w+?)_v(\d+)(_pt[sd][zs])?\) ?\((.*)\);"
+    typedefs = re.findall(pattern, (HEADERS / "cudaTypedefs.h").read_text())
+    forms, counts = [], {}
+    for name, version, suffix, text in sorted(set(typedefs), key=lambda t: (int(t[1]), t[2], t[0])):
+        counts[name] = counts.get(name, 0) + (not suffix)
+        legacy = name if counts[name] == 1 else f"{name}_v{counts[name]}"
+        streams = [i for i, word in enumerate(text.split(",")) if re.match(r" *CUstream \w", word)]
+        forms.append(Form(name, int(version), legacy + suffix, legacy, streams))
+    return forms
 
 
 def _linked_libraries() -> dict[str, dict[str, str]]:
@@ -119,16 +188,24 @@ def _cudnn_version() -> int:
     return major * 10000 + minor * 100 + patch
 
 
-def _link(library: Path, lines: Iterable[str], *arguments: object) -> None:
+def _compile_whole(part: str, folder: Path) -> tuple[Path, set[str]]:
+    """The object file of a folder of sources, and the functions that it defines."""
+    whole = folder / f"{part}.cpp"  # one translation unit builds several times faster
+    whole.write_text("".join(f'#include "{path}"\n' for path in sorted(HERE.glob(f"{part}/*.cpp"))))
+    written = whole.with_suffix(".o")
+    _compile("-c", "-O1", "-Wall", "-Wextra", whole, "-o", written)
+    return written, set(re.findall(r" T (\w+)", _output("nm", written)))
+
+
+def _link(part: str, library: Path, lines: Iterable[str], *arguments: object) -> None:
     source = library.with_name(f"{library.name}.cpp")
-    source.write_text("\n".join(['#include "generated.hpp"', *lines, ""]))
+    source.write_text("\n".join([f'#include "{HERE / part}/generated.hpp"', *lines, ""]))
     options = f"-Wl,-soname,{library.name},-rpath,$ORIGIN,--no-as-needed"
     _compile("-shared", options, source, *arguments, "-o", library)
 
 
 def _compile(*arguments: object) -> None:
-    includes = (f"-I{SOURCES}", f"-I{CORE}", "-isystem", TOOLKIT / "include")
-    _output("g++", "-std=c++20", "-fPIC", *includes, *arguments)
+    _output("g++", "-std=c++20", "-fPIC", f"-I{ROOT / 'src/cpp'}", "-isystem", HEADERS, *arguments)
 
 
 def _output(*command: object) -> str:

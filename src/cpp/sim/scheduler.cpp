@@ -15,6 +15,10 @@ constexpr std::size_t kDeepestQueue = 1 << 14;
 
 Ticket Scheduler::Enqueue(const std::shared_ptr<Queue>& queue, Operation operation) {
   queue->last = operation.ticket = std::make_shared<std::optional<Nanoseconds>>();
+  if (operation.real_ns > 0) {
+    const std::chrono::nanoseconds duration(operation.real_ns);
+    queue->last_due = operation.due = std::max(queue->last_due, RealClock::now()) + duration;
+  }
   if (queue->operations.empty()) busy_.push_back(queue);
   queue->operations.push_back(std::move(operation));
   Settle();
@@ -29,6 +33,16 @@ bool Scheduler::RunUntil(const std::function<bool()>& done) {
     if (!(manual_ ? EndNextWaves(kForever) : RunBurst(done))) return false;
   }
   return true;
+}
+
+std::optional<RealClock::time_point> Scheduler::NextDue() const {
+  std::optional<RealClock::time_point> next;
+  for (const auto& queue : busy_) {
+    if (manual_ || !CanStartWhenDue(*queue)) continue;
+    const RealClock::time_point due = queue->operations.front().due;
+    next = std::min(due, next.value_or(due));
+  }
+  return next;
 }
 
 void Scheduler::SleepUntil(Nanoseconds time_ns) {
@@ -81,12 +95,18 @@ void Scheduler::SetManual(bool manual, bool move_data) {
   Settle();
 }
 
-bool Scheduler::CanStart(const Queue& queue) const {
+bool Scheduler::CanStartWhenDue(const Queue& queue) const {
   if (queue.started || queue.operations.empty()) return false;
   if (!holds_.empty() && (holds_.contains(kEveryStream) || holds_.contains(queue.handle))) {
     return false;
   }
   return std::ranges::all_of(queue.operations.front().after, IsDone);
+}
+
+bool Scheduler::CanStart(const Queue& queue) const {
+  if (!CanStartWhenDue(queue)) return false;
+  const Operation& operation = queue.operations.front();
+  return operation.real_ns == 0 || manual_ || operation.due <= RealClock::now();
 }
 
 void Scheduler::Start(Queue& queue) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -22,6 +23,7 @@
 namespace gpustream::sim {
 
 using Nanoseconds = std::int64_t;
+using RealClock = std::chrono::steady_clock;
 
 constexpr std::uint64_t kDeviceBytesPerNs = 1000;
 constexpr std::uint64_t kBusBytesPerNs = 25;
@@ -50,6 +52,8 @@ struct Operation {
   std::uint64_t kernel = 0;  // its handle
   std::uint64_t thread_groups = 0;
   Nanoseconds duration_ns = 0;  // of the transfer, or of one thread group
+  Nanoseconds real_ns = 0;      // how long it keeps its stream busy by the host's own clock
+  RealClock::time_point due;    // when that time is over
   std::function<void(const Slots&)> on_dispatch;
   std::function<void()> effect;
   Ticket ticket;
@@ -63,6 +67,7 @@ struct Queue {
   Slots allowed_slots;
   std::deque<Operation> operations;
   Ticket last;
+  RealClock::time_point last_due;
   bool started = false;         // the first operation has
   std::uint64_t in_flight = 0;  // its waves that have not ended
 };
@@ -75,6 +80,8 @@ class Scheduler {
 
   // Runs work until `done()`. False if what remains is held.
   bool RunUntil(const std::function<bool()>& done);
+  // When the next operation that waits only for real time to pass can run.
+  std::optional<RealClock::time_point> NextDue() const;
   void SleepUntil(Nanoseconds time_ns);
   // Sleeps, but only until an operation finishes.
   void WaitForFinish(Nanoseconds limit_ns);
@@ -98,6 +105,7 @@ class Scheduler {
     Slots slots;
   };
 
+  bool CanStartWhenDue(const Queue& queue) const;
   bool CanStart(const Queue& queue) const;
   void Start(Queue& queue);
   void Finish(Queue& queue);

@@ -92,8 +92,13 @@ CUresult Host::Poll(const std::vector<Ticket>& tickets) {
 
 void Host::WaitFor(const std::vector<Ticket>& tickets) {
   const auto done = [&] { return std::ranges::all_of(tickets, IsDone); };
-  if (!changed.wait_for(mutex, kLongestWait, [&] { return scheduler.RunUntil(done); })) {
-    Misuse(CUDA_ERROR_TIMEOUT, "blocked for 10 s on work that is held");
+  const auto limit = RealClock::now() + kLongestWait;
+  while (!scheduler.RunUntil(done)) {
+    const auto due = scheduler.NextDue();
+    if (!due && RealClock::now() >= limit) {
+      Misuse(CUDA_ERROR_TIMEOUT, "blocked for 10 s on work that is held");
+    }
+    changed.wait_until(mutex, due.value_or(limit));
   }
   if (sticky_error != CUDA_SUCCESS) Refuse(sticky_error);
 }

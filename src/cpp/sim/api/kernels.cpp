@@ -123,6 +123,12 @@ bool ModelRecordSmIds(const Kernel& kernel, void** parameters, const Gpu& gpu, O
 
 bool Model(const Kernel& kernel, void** parameters, const Gpu& gpu, Operation& launch) {
   if (kernel.name == "gpustream_spin") return ModelSpin(kernel, parameters, launch);
+  // The tests' stand-in launches this one, to keep a stream busy while other processes look on.
+  if (kernel.name == "gpustream_real_time") {
+    ModelSpin(kernel, parameters, launch);
+    launch.real_ns = launch.duration_ns;
+    return true;
+  }
   if (kernel.name == "gpustream_bandwidth") return ModelBandwidth(kernel, parameters, gpu, launch);
   if (kernel.name == "gpustream_record_sm_ids") {
     return ModelRecordSmIds(kernel, parameters, gpu, launch);

@@ -10,13 +10,6 @@ namespace {
 // A stack, since the arguments of a <<<>>> launch may launch too.
 thread_local std::vector<cudaLaunchConfig_t> pending_launches;
 
-cudaError_t Launch(dim3 grid, dim3 block, cudaStream_t stream) {
-  if (!IsLaunchable(grid.x, grid.y, grid.z, block.x, block.y, block.z)) {
-    return Finish(cudaErrorInvalidValue);
-  }
-  STANDIN_FORWARD(LaunchNothing(stream));
-}
-
 }  // namespace
 }  // namespace standin
 
@@ -56,23 +49,30 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_b
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3 grid, dim3 block, void**, size_t,
-                               cudaStream_t stream) {
-  return standin::Launch(grid, block, stream);
+cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  STANDIN_FORWARD(cuLaunchKernel(standin::AnyKernel(), grid.x, grid.y, grid.z, block.x, block.y,
+                                 block.z, shared_bytes, stream, arguments, nullptr));
 }
 
-cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t,
-                             cudaStream_t stream) {
-  return standin::Launch(grid, block, stream);
+cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void** arguments,
+                               size_t shared_bytes, cudaStream_t stream) {
+  return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void*, dim3 grid, dim3 block, void**, size_t,
-                                        cudaStream_t stream) {
-  return standin::Launch(grid, block, stream);
+cudaError_t cudaLaunchCooperativeKernel(const void*, dim3 grid, dim3 block, void** arguments,
+                                        size_t shared_bytes, cudaStream_t stream) {
+  STANDIN_FORWARD(cuLaunchCooperativeKernel(standin::AnyKernel(), grid.x, grid.y, grid.z, block.x,
+                                            block.y, block.z, shared_bytes, stream, arguments));
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void*, void**) {
-  return standin::Launch(launch->gridDim, launch->blockDim, launch->stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void*, void** arguments) {
+  const dim3 grid = launch->gridDim;
+  const dim3 block = launch->blockDim;
+  const auto shared_bytes = static_cast<unsigned>(launch->dynamicSmemBytes);
+  const CUlaunchConfig config{grid.x,  grid.y,       grid.z,         block.x, block.y,
+                              block.z, shared_bytes, launch->stream, nullptr, 0};
+  STANDIN_FORWARD(cuLaunchKernelEx(&config, standin::AnyKernel(), arguments, nullptr));
 }
 
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) {

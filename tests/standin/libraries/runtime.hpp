@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "simulator.hpp"
+#include "driver.hpp"
 
 namespace standin {
 

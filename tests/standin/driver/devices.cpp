@@ -1,11 +1,7 @@
 // What libraries ask of the driver beyond the simulator: a real card's name and limits, and
 // entry points that say which function is missing.
-#include <dlfcn.h>
-
-#include <algorithm>
 #include <climits>
 #include <cstring>
-#include <string_view>
 
 #include "simulator.hpp"
 
@@ -48,15 +44,6 @@ int CardLimit(CUdevice_attribute attribute) {
   }
 }
 
-// The calls that the simulator has and the stand-in changes.
-constexpr std::string_view kWrapped[] = {"cuDeviceGetName", "cuDeviceGetAttribute",
-                                         "cuGetErrorString", "cuLaunchKernel"};
-
-void* OwnFunction(const char* name) {
-  static void* const self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  return dlsym(self, name);
-}
-
 }  // namespace
 }  // namespace standin
 
@@ -93,15 +80,4 @@ CUresult cuLogsRegisterCallback(CUlogsCallback /*callback*/, void* /*data*/,
 }
 
 CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle /*handle*/) { return CUDA_SUCCESS; }
-
-CUresult cuGetProcAddress_v2(const char* name, void** function, int version, cuuint64_t flags,
-                             CUdriverProcAddressQueryResult* status) {
-  using namespace standin;
-  const CUresult result = LookUpSimulated(name, function, version, flags, status);
-  if (result != CUDA_SUCCESS || *function == nullptr) return result;
-  if (FindSimulated(name, version) == nullptr || std::ranges::count(kWrapped, name) > 0) {
-    if (void* own = OwnFunction(name)) *function = own;
-  }
-  return CUDA_SUCCESS;
-}
 }

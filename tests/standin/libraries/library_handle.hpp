@@ -2,7 +2,7 @@
 // headers take a gigabyte. Each of them returns 0 for success.
 #pragma once
 
-#include "simulator.hpp"
+#include "driver.hpp"
 
 namespace standin {
 

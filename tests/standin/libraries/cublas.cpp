@@ -12,7 +12,10 @@ int Compute(CUstream stream, void* workspace) {
   if (result == CUDA_SUCCESS && workspace != nullptr) {
     result = cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(workspace), 0, 1, stream);
   }
-  return result == CUDA_SUCCESS && LaunchNothing(stream) == CUDA_SUCCESS ? 0 : kExecutionFailed;
+  if (result == CUDA_SUCCESS) {
+    result = cuLaunchKernel(AnyKernel(), 1, 1, 1, 256, 1, 1, 0, stream, nullptr, nullptr);
+  }
+  return result == CUDA_SUCCESS ? 0 : kExecutionFailed;
 }
 
 int Compute(const LibraryHandle* handle) { return Compute(handle->stream, handle->workspace); }

@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include "../relaxed_capture.hpp"
+
 namespace standin {
 
 // The simulator's form of `name` in CUDA `version`, or null if it has none.
@@ -15,23 +17,6 @@ CUresult LookUpSimulated(const char* name, void** function, int version, cuuint6
 int ReportMissing(const char* name);
 // The message for that code, which names the last function that this thread missed.
 const char* DescribeMissing();
-
-// A kernel computes nothing: it takes its turn on a stream, which must be of the current GPU.
-CUresult LaunchNothing(CUstream stream);
-bool IsLaunchable(unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                  unsigned block_y, unsigned block_z);
-
-// For the stand-in's own calls, which the real runtime does not make and a capture must not notice.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cuThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
 
 }  // namespace standin
 

@@ -25,9 +25,16 @@ void* LoadSimulator() {
   std::abort();
 }
 
+// A preloaded library may replace dlsym, and must not see how the driver works inside.
 void* Export(const char* name) {
+#ifdef __aarch64__
+  constexpr const char* kFirstVersion = "GLIBC_2.17";
+#else
+  constexpr const char* kFirstVersion = "GLIBC_2.2.5";
+#endif
   static void* const library = LoadSimulator();
-  return dlsym(library, name);
+  return reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", kFirstVersion))(library,
+                                                                                       name);
 }
 
 std::mutex missed_mutex;
@@ -76,6 +83,10 @@ const GpustreamSimControl* gpustream_sim_control() {
   return reinterpret_cast<decltype(&gpustream_sim_control)>(
       standin::Export("gpustream_sim_control"))();
 }
+
+// For C programs. Null stands for every stream, and holds nest.
+void standin_hold(CUstream stream) { gpustream_sim_control()->hold(stream); }
+void standin_release(CUstream stream) { gpustream_sim_control()->release(stream); }
 
 // The functions that were missed since the last call, one a line.
 const char* standin_take_missing() {
