@@ -1,6 +1,7 @@
 """Arrivals as logs, load generators and published traces hold them."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,9 @@ def k6_json():
         "0\n0.0\n1.0\n3.0\n",
         "0\n1.0\n3.0\n",
         ",time_s,latency\n0,5,0.1\n1,6,0.2\n2,8,0.3\n",
+        "time_s,token_count,count\n0,70,1\n1,80,1\n3,90,1\n",
+        "id,arrivals\n7,0.5\n8,1.5\n9,3.5\n",
+        "op,time_s\nadd,0\nsum,1\nop,time_s\nadd,3\nSum:,4\n",
         "start,response_time\n0.5,0.1\n1.5,0.2\n3.5,0.3\n",
         "end_time,start_time\n9.5,0.5\n9.6,1.5\n9.7,3.5\n",
         "finished_at,duration_ms\n12:00:02,2000\n12:00:02,1000\n12:00:04,1000\n",
@@ -97,6 +101,9 @@ def test_files_that_leave_no_doubt(seconds, content):
         ("id,end_time,duration\n1,0.5,7\n2,1.5,7\n3,3.5,7\n", "end_time", None),
         ("request_id,time\na,0.5\na,1.5\nb,3.5\n", "time", None),
         ("time_s,count\n0,200\n1,180\n3,190\n", "time_s", None),
+        ("time_s,Requests/s\n0,4.5\n1,N/A\n3,5.0\n", "time_s", None),
+        ("time_s,request_count\n0,200\n1,180\n3,190\n", "time_s", None),
+        ("time_s,arrivals\n0,200\n1,180\n3,190\n", "time_s", None),
         ("0\n100.5\n101.5\n103.5\n", "0", None),
     ],
 )
@@ -126,6 +133,29 @@ def test_a_doubt_names_the_option_that_settles_it(seconds, content, column, unit
 def test_what_cannot_be_read(seconds, content, options, cause):
     with pytest.raises(InputError, match=cause):
         seconds(content, **options)
+
+
+def test_locusts_history_of_counts_is_not_played_as_requests(seconds):
+    heading = "Timestamp,User Count,Type,Name,Requests/s,Failures/s,50%,Total Request Count\n"
+    rows = (f"{1748779200 + i},10,,Aggregated,45.000000,0.000000,N/A,{45 * i}\n" for i in (1, 2, 3))
+    with pytest.raises(InputError, match="count requests, in 'Requests/s'"):
+        seconds(heading + "".join(rows))
+
+
+@pytest.mark.parametrize("layout", ["csv", "json"])
+def test_columns_that_are_not_needed_are_not_kept(tmp_path, layout):
+    others = [f"c{index}" for index in range(100)]
+    if layout == "csv":
+        lines = [",".join([*others, "time_s"]), *("12," * 100 + str(i) for i in range(3000))]
+    else:
+        lines = [json.dumps({"time_s": i, f"c{i}": "x" * 300}) for i in range(3000)]
+    (path := tmp_path / "times").write_text("\n".join(lines))
+    tracemalloc.start()
+    try:
+        assert read_arrivals(path) == [second * 10**9 for second in range(3000)]
+        assert tracemalloc.get_traced_memory()[1] < 5 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_options_reach_the_reader(cli):

@@ -152,7 +152,10 @@ def test_any_text_gives_times_or_a_message(saved, examples):
     def check(text):
         with contextlib.suppress(InputError):
             times = read_arrivals(saved(text))
-            assert times_ns(Traffic(saved(text), None, None, 0)) == times == sorted(times)
+            traffic = Traffic(saved(text), None, None, 0)
+            assert len(times_ns(traffic)) == len(times)
+            assert traffic.notes or times_ns(traffic) == times  # rounded times are spread
+            assert times == sorted(times)
             assert times[0] == 0
 
     check()

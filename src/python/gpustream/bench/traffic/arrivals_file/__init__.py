@@ -11,8 +11,8 @@ from pathlib import Path
 
 from gpustream._util import files
 from gpustream._util.wording import did_you_mean, quote
+from gpustream.bench.traffic.arrivals_file.cells import Fault
 from gpustream.bench.traffic.arrivals_file.columns import find_column
-from gpustream.bench.traffic.arrivals_file.fault import Fault
 from gpustream.bench.traffic.arrivals_file.tables import read_table
 from gpustream.bench.traffic.arrivals_file.times import times_of
 from gpustream.bench.traffic.arrivals_file.words import NS_PER_S, UNITS_NS
@@ -33,17 +33,22 @@ def read_arrivals(
     time_unit: str | None = None,
 ) -> list[int]:
     """The times in nanoseconds from the earliest, ascending; with `first_s`, those before it."""
-    name, unit_ns = files.source_name(path), _unit_ns(time_unit)
+    name, unit = files.source_name(path), str(time_unit).strip().casefold()
+    if time_unit is not None and unit not in UNITS_NS:
+        raise InputError(f"--time-unit is ns, us, ms, s, min, h or d, not {quote(time_unit)}")
     if name.isalpha() and not Path(name).exists():
         hint = did_you_mean(name, ("poisson", "uniform"))
         raise InputError(f"the arrivals are poisson, uniform or a file, not {quote(name)}{hint}")
-    text = files.decode_text(files.read_bytes(path, _LIMIT_BYTES), name)
+    data = files.read_bytes(path, _LIMIT_BYTES)
+    files.decode_text(data, name)  # only to refuse what is not text
     wanted = None if time_column is None else str(time_column).strip()
     try:
-        table = read_table(text, MOST_REQUESTS, wanted)
-        ordered = sorted(times_of(find_column(table, wanted), unit_ns))
+        column = find_column(read_table(data, MOST_REQUESTS, wanted), wanted)
+        ordered = sorted(times_of(column, UNITS_NS.get(unit)))
     except Fault as fault:
         raise InputError(f"{name}: {fault}") from None
+    except MemoryError:  # one JSON object or one row can be most of the file
+        raise InputError(f"{name}: there is not enough memory to read it") from None
     times = [time - ordered[0] for time in ordered]
     if first_s is not None:
         return [time for time in times if time < round(first_s * NS_PER_S)]
@@ -53,12 +58,3 @@ def read_arrivals(
             " Give --duration to play the start, or --time-unit if they are in a smaller unit."
         )
     return times
-
-
-def _unit_ns(unit: str | None) -> int | None:
-    if unit is None:
-        return None
-    name = str(unit).strip().lower().replace("\N{MICRO SIGN}", "u")
-    if name not in UNITS_NS:
-        raise InputError(f"--time-unit is ns, us, ms, s, min, h or d, not {quote(unit)}")
-    return UNITS_NS[name]

@@ -6,8 +6,10 @@ import re
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
+from gpustream._util.wording import quote
 from gpustream.bench.traffic.arrivals_file.words import NS_PER_S, UNITS_NS
 
+FORMS = "a number of seconds, such as 0.25, or a time such as 2025-06-01T12:00:00.25"
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _NUMBER = re.compile(
     r"([+-]?(?:\d{1,30}(?:[.,]\d{0,60})?|[.,]\d{1,60})(?:e[+-]?\d{1,2})?) *([^\W\d]*)", re.I
@@ -20,6 +22,17 @@ MOMENT = re.compile(
     re.I,
 )
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+
+
+class Fault(Exception):
+    """What is wrong with a file of arrivals. The file's name is added later."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}" if line else cause)
+
+
+def not_a_time(line: int, text: str) -> Fault:
+    return Fault(line, f"{quote(text)} is not a time. Each arrival is {FORMS}.")
 
 
 def is_time(cell: str) -> bool:

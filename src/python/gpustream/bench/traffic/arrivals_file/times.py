@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from gpustream._util.wording import quote
 from gpustream.bench.traffic.arrivals_file import cells, words
+from gpustream.bench.traffic.arrivals_file.cells import Fault, not_a_time
 from gpustream.bench.traffic.arrivals_file.columns import Column
-from gpustream.bench.traffic.arrivals_file.fault import Fault, not_a_time
 from gpustream.bench.traffic.arrivals_file.words import NS_PER_S
 
 _DAY_NS = words.UNITS_NS["d"]
@@ -22,7 +22,6 @@ _SPREADSHEET_DAYS = (36526, 51136)  # the years 2000 to 2039
 
 def times_of(column: Column, unit_ns: int | None) -> list[int]:
     """In the file's order. `unit_ns` is the user's, and comes before a heading's."""
-    _refuse_mixed_forms(column)
     if ":" in column.cells[0][1]:
         times = _moments(column)
     else:
@@ -36,18 +35,10 @@ def times_of(column: Column, unit_ns: int | None) -> list[int]:
     return times
 
 
-def _refuse_mixed_forms(column: Column) -> None:
-    def form(text: str) -> tuple[bool, bool]:
-        return ":" in text, ":" in text and bool(cells.DAY.match(text))
-
-    first = column.cells[0][1]
-    usual = form(first)
-    for line, text in column.cells:
-        if form(text) != usual:
-            for where, each in (column.cells[0], (line, text)):
-                if not cells.is_time(each):
-                    raise not_a_time(where, each)
-            raise Fault(line, f"{quote(text)} has another form than {quote(first)}")
+def _unlike_the_first(column: Column, line: int, text: str) -> Fault:
+    if not cells.is_time(text):
+        return not_a_time(line, text)
+    return Fault(line, f"{quote(text)} has another form than {quote(column.cells[0][1])}")
 
 
 def _moments(column: Column) -> list[int]:
@@ -57,7 +48,7 @@ def _moments(column: Column) -> list[int]:
     readings, faults = [], []
     for month_first in (False, True)[: 1 + cells.could_swap_day_and_month(first)]:
         try:
-            times = [_moment_ns(line, text, month_first) for line, text in column.cells]
+            times = list(_moments_ns(column, bool(first["day"]), month_first))
             readings.append([time - times[0] for time in times])
         except Fault as fault:
             faults.append(fault)
@@ -68,13 +59,14 @@ def _moments(column: Column) -> list[int]:
     return readings[0] if first["day"] else list(itertools.accumulate(readings[0], _nearest_day))
 
 
-def _moment_ns(line: int, text: str, month_first: bool) -> int:
-    try:
-        if moment := cells.MOMENT.fullmatch(text):
-            return cells.moment_ns(moment, month_first)
-    except ValueError:
-        pass
-    raise not_a_time(line, text)
+def _moments_ns(column: Column, has_day: bool, month_first: bool) -> Iterator[int]:
+    for line, text in column.cells:
+        if not (moment := cells.MOMENT.fullmatch(text)) or bool(moment["day"]) != has_day:
+            raise _unlike_the_first(column, line, text)
+        try:
+            yield cells.moment_ns(moment, month_first)
+        except ValueError:
+            raise not_a_time(line, text) from None
 
 
 def _nearest_day(before: int, time_of_day: int) -> int:
@@ -84,19 +76,21 @@ def _nearest_day(before: int, time_of_day: int) -> int:
 
 def _numbers(column: Column, unit_ns: int | None) -> list[int]:
     _refuse_ambiguous_commas(column)
-    numbers = []
+    numbers: list[Decimal | int] = []  # one that has its own unit is an int, in nanoseconds
     for line, text in column.cells:
         if not (number := cells.number_of(text)):
-            raise not_a_time(line, text)
+            raise _unlike_the_first(column, line, text)
         if number[0] < 0:
             raise Fault(line, f"{text} is negative")
-        numbers.append(number)
-    bare = [value for value, unit in numbers if unit is None]
-    usual = unit_ns or column.unit_ns or (_unit_of(column, bare) if any(bare) else NS_PER_S)
-    return [round(value * (unit or usual)) for value, unit in numbers]
+        numbers.append(round(number[0] * number[1]) if number[1] else number[0])
+    bare = [each for each in numbers if isinstance(each, Decimal)]
+    usual = unit_ns or (_unit_of(column, bare) if any(bare) else NS_PER_S)
+    return [each if isinstance(each, int) else round(each * usual) for each in numbers]
 
 
 def _unit_of(column: Column, values: Sequence[Decimal]) -> int:
+    if column.is_published:
+        return NS_PER_S
     name, low, high = column.name, min(values), max(values)
     said, units = words.words_of(name), words.units_in(name)
     is_title = len(said) > 4 or re.search(r"\d\s*[^\W\d]", name)  # "the first 10 minutes"
@@ -129,13 +123,8 @@ def _refuse_ambiguous_commas(column: Column) -> None:
 
 def _refuse_what_may_be_gaps(column: Column, times: Sequence[int]) -> None:
     """Logs are a little out of order, or newest first. Gaps and latencies go up and down."""
-    is_dated = min(times) > 10**18
-    if (
-        column.is_chosen
-        or column.durations
-        or is_dated
-        or words.words_of(column.name) & words.START
-    ):
+    is_sure = column.is_chosen or column.durations or words.words_of(column.name) & words.START
+    if is_sure or min(times) > 10**18:  # these count from 1970
         return
     steps = [after - before for before, after in itertools.pairwise(times)]
     falls = [line for (line, _), step in zip(column.cells[1:], steps, strict=True) if step < 0]

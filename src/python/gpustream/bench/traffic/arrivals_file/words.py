@@ -35,6 +35,8 @@ OTHER = DURATION | _set(
     "latencies durations response service processing execution wait rtt ttft rate per count rps qps"
 )
 ODD_UNITS = _set("m ticks cycles frames steps slots jiffies")
+_COUNT = _set("count requests reqs hits calls invocations queries rps qps tps rpm rate throughput")
+_AROUND_COUNT = _set("total sum num number n of per request req query arrival http current m")
 _FILLER = _set("at in of on since utc local iso relative data")
 
 
@@ -48,6 +50,12 @@ def names_times(heading: str) -> bool:
     if words & (START | GAP | {"timestamp"}):  # request_time alone is nginx's name for a latency
         words -= {"request", "requests", "req"}
     return bool(words) and words <= TIME | GAP
+
+
+def names_counts(heading: str) -> bool:
+    """Whether it speaks of how many requests came, as Requests/s does and token_count does not."""
+    words = words_of(heading) - _AROUND_COUNT - UNITS_NS.keys()
+    return heading.lower() == "arrivals" or (bool(words) and words <= _COUNT)
 
 
 def says_how_to_read(text: str) -> bool:
