@@ -120,3 +120,15 @@ MISTAKES = [
 @pytest.mark.parametrize(("text", "refusal"), MISTAKES, ids=range(len(MISTAKES)))
 def test_a_mistake_is_named_with_its_line(text, refusal):
     refusal.check(text)
+
+
+@pytest.mark.parametrize("line", ["{}b = 1", "[{}b]", "[[ {}b ]]", "x = [{{ y = 1, {}b = 1 }}]"])
+@pytest.mark.parametrize("part", ["a.", "a . ", '"\\"=".', "''."])
+def test_a_long_dotted_key_is_refused_before_it_is_parsed(line, part):
+    with pytest.raises(gpustream.InputError, match="line 2: a dotted key has more than the limit"):
+        parse_config("[[slice]]\n" + line.format(part * 3000))
+
+
+def test_dots_in_a_comment_or_a_name_are_no_key():
+    read = read_config(b'# ...........\n[[slice]]\nname = "a.b.c.d.e.f.g.h.i.j"\n')
+    assert read.slices[0].name == "a.b.c.d.e.f.g.h.i.j"

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from gpustream._util.limits import MAX_DEVICES, MAX_PACE_DEPTH
-from gpustream._util.unreadable import Unreadable
+from gpustream._util.unreadable import Unreadable, line_at
 from gpustream._util.wording import did_you_mean, excerpt, quote
 from gpustream.config.field_lines import FieldLines
 from gpustream.config.limits import too_many_devices
@@ -22,6 +22,9 @@ from gpustream.planning.slices import Slice
 
 _ARGUMENTS = ("name", "gpu", "memory", "priority", "sms", "grow")
 _FILE_KEYS = ("slice", "pace_depth", "format_version")
+# A Slices file needs no dotted key, and the parser's cost grows with the square of one's length.
+_KEY_PART = r"""[ \t]*(?:[\w-]+|'[^'\n]*'|"[^"\\\n]*(?:\\.[^"\\\n]*)*")[ \t]*\."""
+_LONG_KEY = rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}){{8}}"
 
 
 def to_toml(slices: Sequence[Slice], pace_depth: int | None = None) -> str:
@@ -96,6 +99,9 @@ def _load(text: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
+    if key := re.search(_LONG_KEY, text):
+        cause = "a dotted key has more than the limit of 8 parts"
+        raise Unreadable("too-deep", cause, line_at(text, key.start()))
     try:
         return tomllib.loads(text)
     except RecursionError:
