@@ -1,11 +1,22 @@
 """What -o does with the places that shells and scripts give it."""
 
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from gpustream.config.form_names import DEVICE_FORMS, WRITE_FORMS
+
 CONVERT = "convert --set allow_soft_placement=true --to hex"
+BENCH = "bench --simulate t4 --duration 0.02"
+EXAMPLES = Path(__file__).parents[1] / "examples"
+PROGRAM = """import tensorflow as tf
+config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+serve(tf.compat.v1.Session(config=config))
+"""
 
 
 def shell(script, folder):
@@ -63,3 +74,110 @@ def test_converting_an_empty_file_warns(cli, tmp_path, content):
     result = cli("convert", tmp_path / "empty", "--to", "hex")
     assert result.code == 0
     assert "sets nothing" in result.stderr
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(EXAMPLES / "ranker.pbtxt", "graph.pbtxt")
+    shutil.copy(EXAMPLES / "serve-and-batch.pbtxt", "config.pbtxt")
+    Path("slices.toml").write_text('[[slice]]\nmemory = "1GiB"\n' * 2)
+    Path("times.csv").write_text("0\n0.01\n")
+    return tmp_path
+
+
+def assert_refused(cli, command, path, cause):
+    before = Path(path).read_bytes()
+    outcome = cli(*command.split(), path)
+    assert (outcome.code, outcome.stdout, Path(path).read_bytes()) == (2, "", before)
+    assert cause in outcome.stderr
+
+
+@pytest.mark.parametrize("link", [None, os.link, os.symlink])
+@pytest.mark.parametrize(
+    ("command", "source"),
+    [
+        (f"{BENCH} slices.toml --tune --write", "slices.toml"),
+        (f"{BENCH} - --tune --write", "slices.toml"),
+        (f"{BENCH} config.pbtxt -o", "config.pbtxt"),
+        (f"{BENCH} --arrivals times.csv -o", "times.csv"),
+        ("convert - --to text -o", "config.pbtxt"),
+        ("strip - --clear-devices -o", "graph.pbtxt"),
+    ],
+)
+def test_no_input_is_replaced(cli, folder, monkeypatch, command, source, link):
+    if link:
+        link(source, "link")
+    with Path(source).open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert_refused(cli, command, "link" if link else source, "this is an input")
+
+
+@pytest.mark.parametrize("content", [PROGRAM, '{"name": "app"}', "[project]", "\x89PNG\r\n\x1a\n"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{BENCH} -o",
+        f"{BENCH} --tune --write",
+        f"{BENCH} --plot",
+        "compare a.json b.json --plot",
+        "strip graph.pbtxt --clear-devices -o",
+        "place graph.pbtxt --gpu t4 --config config.pbtxt --spread-variables -o",
+        *(f"convert slices.toml --gpu t4 --to {form} -o" for form in WRITE_FORMS + DEVICE_FORMS),
+    ],
+)
+def test_no_file_of_another_kind_is_replaced(cli, folder, command, content):
+    Path("mine.png").write_text(content, encoding="latin-1")
+    assert_refused(cli, command, "mine.png", "exists and is not")
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot express")
+@pytest.mark.parametrize("form", WRITE_FORMS + DEVICE_FORMS)
+def test_convert_replaces_only_what_it_wrote_in_that_form(cli, folder, form):
+    Path("out").touch()
+    command = f"convert slices.toml --gpu t4 --to {form} -o"
+    assert cli(*f"convert config.pbtxt --gpu t4 --to {form} -o out".split()).code == 0
+    before = Path("out").read_bytes()
+    assert cli(*command.split(), "out").code == 0
+    assert Path("out").read_bytes() != before
+    other = "json" if form == "text" else "text"
+    assert_refused(cli, f"convert out --gpu t4 --to {other} -o", "out", "exists and is not")
+    Path("out").write_bytes(before + b"\nserve(config)\n")
+    assert_refused(cli, command, "out", "exists and is not")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [f"{BENCH} -o out", "strip graph.pbtxt --clear-devices -o out", f"{BENCH} --plot out.svg"],
+)
+def test_a_command_replaces_its_earlier_output(cli, folder, command):
+    assert [cli(*command.split()).code for _ in range(2)] == [0, 0]
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner_and_its_mode(cli, folder):
+    (path := Path("out")).write_text("3800")
+    os.chown(path, 61001, 61002)
+    path.chmod(0o640)
+    assert cli(*CONVERT.split(), "-o", path).code == 0
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (61001, 61002, 0o640)
+    assert path.read_text() == "3801\n"
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_failed_save_costs_neither_the_report_nor_the_other_files(cli, folder):
+    outcome = cli(*BENCH.split(), "-o", "/dev/full", "--plot", "out.svg")
+    assert (outcome.code, "p99 / alone" in outcome.stdout) == (2, True)
+    assert "<svg" in Path("out.svg").read_text()
+    assert shell(f"gpustream {BENCH} -o out.json > /dev/full", folder).returncode == 2
+    assert cli("compare", "out.json", "out.json").code == 0
+
+
+@pytest.mark.parametrize("name", ["loop", "/dev/fd/999", "/proc/out.json", "x" * 300, ""])
+def test_bench_refuses_a_bad_path_before_it_measures(cli, folder, name):
+    Path("loop").symlink_to("loop")
+    outcome = cli(*BENCH.split(), "-o", name)
+    assert (outcome.code, outcome.stdout) == (2, "")
+    assert "cannot be written" in outcome.stderr

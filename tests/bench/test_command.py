@@ -124,7 +124,7 @@ def test_arrivals_from_a_file_whose_name_stays_text(cli, tmp_path):
         (("--plot", "nowhere/out.png"), 2, "no folder nowhere"),
         (("-", "--arrivals", "-"), 2, "both come from stdin"),
         (("missing.pbtxt",), 2, "missing.pbtxt"),
-        (("--plot", "folder.png"), 2, "it is a folder"),
+        (("--plot", "folder.png"), 2, "it names a folder"),
         (("--sms", "/GPU:0=400"), 1, "error: [sms-exceed-gpu] sms: The partitions take 400"),
         (("--cupy",), 2, "cannot run on the simulator"),
         (("--cupy", "--urgent", "a:b"), 2, "gives both workloads"),

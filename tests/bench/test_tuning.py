@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import weakref
 from pathlib import Path
 
@@ -107,7 +108,8 @@ def test_a_files_sm_counts_are_replaced_and_a_pacing_depth_is_written(cli, tmp_p
     path = tmp_path / "tuned.toml"
     path.write_text('[[slice]]\nname = "batch"\n[[slice]]\nname = "api"\npriority = -2\nsms = 20\n')
     options = ("--simulate", "h100-80gb", "--load", "compute-2ms", "--duration", 3)
-    outcome = cli("bench", path, "--tune", *options, "--max-p99-ratio", 2, "--write", path)
+    source = shutil.copy(path, tmp_path / "source.toml")
+    outcome = cli("bench", source, "--tune", *options, "--max-p99-ratio", 2, "--write", path)
     read = read_config(path)
     assert [(s.name, s.priority, s.sms) for s in read.slices] == [
         ("batch", 0, None),
@@ -119,18 +121,18 @@ def test_a_files_sm_counts_are_replaced_and_a_pacing_depth_is_written(cli, tmp_p
 
 
 def test_a_low_background_stays_behind_the_default_in_the_written_file(cli, tmp_path):
-    path = tmp_path / "tuned.toml"
-    path.write_text('[[slice]]\npriority = "high"\n[[slice]]\n[[slice]]\npriority = "low"\n')
+    source, path = tmp_path / "source.toml", tmp_path / "tuned.toml"
+    source.write_text('[[slice]]\npriority = "high"\n[[slice]]\n[[slice]]\npriority = "low"\n')
     options = ("--simulate", "h100-80gb", "--load", "compute-2ms", "--duration", 3)
-    assert cli("bench", path, "--tune", *options, "--max-p99-ratio", 2, "--write", path).code == 0
+    assert cli("bench", source, "--tune", *options, "--max-p99-ratio", 2, "--write", path).code == 0
     assert [device.priority for device in gpustream.plan(path, "h100-80gb").devices] == [-5, -1, 0]
 
 
 def test_with_no_winner_the_closest_is_named_and_the_file_is_left(cli, tmp_path):
-    (path := tmp_path / "tuned.toml").write_text("old")
+    (path := tmp_path / "tuned.toml").write_text("[[slice]]")
     outcome = cli(*TUNE, "--min-throughput-ratio", 0.9, "--write", path)
     said = " ".join(outcome.stdout.split())
-    assert (outcome.code, path.read_text()) == (1, "old")
+    assert (outcome.code, path.read_text()) == (1, "[[slice]]")
     assert "nothing is shown to meet the objective of 1.05 times with 90%; the closest is" in said
     assert "partition-10 * 1.000 1.00 (1.00-1.00) 75% -" in said
     assert "was not written" in outcome.stderr

@@ -93,7 +93,7 @@ def test_a_damaged_result_names_its_fault(cli, tmp_path, old, new, cause):
     ("arguments", "cause"),
     [
         (("-o", "nowhere/a.json"), "no folder nowhere"),
-        (("-o", "a.csv", "--arrivals", "a.csv"), "--arrivals and -o both name"),
+        (("-o", "a.png", "--plot", "./a.png"), "-o and --plot both name"),
         (("--torch",), "cannot run on the simulator"),
         (("--torch", "--cupy"), "gives both workloads"),
         (("--torch", "--tune"), "choose it with --load"),

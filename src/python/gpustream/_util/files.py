@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
-import stat
+import shutil
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from gpustream._util.unreadable import Unreadable
@@ -61,22 +63,36 @@ def decode_text(data: bytes, name: str, errors: str = "strict") -> str:
         raise Unreadable("not-text", cause, source=name) from None
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raise if saving is sure to fail. Ask before the long work whose result it will hold."""
-    name, folder = os.fspath(path), Path(path).parent
-    try:
-        if not folder.is_dir():
-            raise OSError(f"there is no folder {folder}")
-        if Path(path).is_dir() or name.endswith(os.sep):
-            raise OSError("it is a folder")
-        if not Path(path).exists():
-            if not os.access(Path(path).resolve().parent, os.W_OK):
-                raise OSError("its folder is read-only")
-        elif not (os.access(path, os.W_OK) and Path(path).stat().st_mode & 0o222):
-            raise OSError("it is read-only")
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{name}: cannot be written: {cause}") from None
+def check_output(
+    path: str | os.PathLike[str],
+    kind: str,
+    is_kind: Callable[[str], object],
+    inputs: Iterable[str | os.PathLike[str] | None] = (),
+) -> None:
+    """Raise if saving to `path` is sure to fail, or would lose a file. Ask before long work.
+
+    An output never replaces one of the `inputs`, by whatever name or link, and it replaces another
+    file only if that is empty or of the `kind` being written. `is_kind` is given the file's name,
+    and says no by a false result or an InputError.
+    """
+    name = os.fspath(path)
+    for source in filter(None, inputs) if name != "-" else ():
+        try:
+            is_input = os.path.samefile(name, sys.stdin.fileno() if source == "-" else source)  # noqa: PTH121
+        except (OSError, ValueError, AttributeError):  # reading or writing will say what is wrong
+            continue
+        if is_input and Path(name).is_file():
+            raise InputError(f"{name}: this is an input, which is never overwritten")
+    with writing_to(name):
+        if not (target := _file_to_replace(name)):
+            return
+        with scratch_beside(target) as scratch:  # a rehearsal finds what permissions do not show
+            scratch.touch(exist_ok=False)
+            copy_access(target, scratch)
+        with contextlib.suppress(InputError):
+            if not target.exists() or target.stat().st_size == 0 or is_kind(name):
+                return
+    raise InputError(f"{name}: exists and is not {kind}; remove it, or name another file")
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -85,21 +101,64 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     What is open already, such as /dev/stdout, is written where it stands and never replaced.
     """
     name = os.fspath(path)
+    with writing_to(name):
+        descriptor = _own_descriptor(name)
+        if target := _file_to_replace(name):
+            with scratch_beside(target) as scratch:
+                with scratch.open("xb") as file:
+                    copy_access(target, scratch)
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                scratch.replace(target)
+        elif descriptor != 1:
+            with open(name if descriptor is None else os.dup(descriptor), "wb") as file:  # noqa: PTH123
+                file.write(data)
+    if descriptor == 1:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+
+@contextlib.contextmanager
+def writing_to(name: str) -> Iterator[None]:
+    """Turns the system's errors into ours."""
     try:
-        descriptor = None if path == "-" else _own_descriptor(Path(name))
-        if path != "-" and descriptor != 1:
-            _write(name, descriptor, data)
-            return
+        yield
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{name}: cannot be written: {cause}") from None
-    sys.stdout.flush()
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
 
 
-def _own_descriptor(path: Path) -> int | None:
-    """The descriptor that `path` names, as /dev/stdout and /dev/fd/3 do, through any links."""
+@contextlib.contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """A free name, under which to make the file or folder that is then renamed to `target`."""
+    scratch = target.with_name(f".gpustream-{os.urandom(8).hex()}")
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.unlink(missing_ok=True)
+
+
+def copy_access(old: Path, new: Path) -> None:
+    """Give `new` the permissions, the owner and the group of `old`, if that exists."""
+    if old.exists():
+        shutil.copystat(old, new)
+        os.utime(new)
+        was, now = old.stat(), new.stat()
+        try:
+            if (was.st_uid, was.st_gid) != (now.st_uid, now.st_gid):
+                os.chown(new, was.st_uid, was.st_gid, follow_symlinks=False)
+        except OSError:
+            raise OSError("you cannot replace it and keep its owner and group") from None
+
+
+def _own_descriptor(name: str) -> int | None:
+    """The descriptor that is named, as by "-", /dev/stdout and /dev/fd/3, through any links."""
+    path = Path("/dev/fd/1" if name == "-" else name)
     folders = {os.path.realpath(each) for each in ("/dev/fd", "/proc/self/fd")}
     for _ in range(_MAX_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) in folders:
@@ -110,30 +169,21 @@ def _own_descriptor(path: Path) -> int | None:
     return None
 
 
-def _write(name: str, descriptor: int | None, data: bytes) -> None:
-    path = Path(name)
+def _file_to_replace(name: str) -> Path | None:
+    """The file behind any links, which may be new. None for a descriptor, a pipe or a device."""
+    path, target = Path(name), Path(os.path.realpath(name))
+    if (descriptor := _own_descriptor(name)) is not None:
+        if descriptor != 1:  # printing has errors of its own
+            os.write(descriptor, b"")  # fails unless it is open for writing
+        return None
     if name.rpartition(os.sep)[2] in ("", ".", "..") or path.is_dir():
         raise OSError("it names a folder; add the name of a file")
-    if descriptor is not None:
-        with os.fdopen(descriptor, "wb", closefd=False) as file:
-            file.write(data)
-    elif path.exists() and not path.is_file():  # a pipe or a device
-        path.write_bytes(data)
-    elif path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+    if not target.parent.is_dir():
+        raise OSError(f"there is no folder {path.parent}")
+    if not (path.exists() or target.is_symlink()):  # a link that is left is a loop
+        if not os.access(target.parent, os.W_OK):
+            raise OSError("its folder is read-only")
+        return target
+    if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise OSError("it is read-only")  # renaming over it would succeed
-    else:
-        _replace(Path(os.path.realpath(path)), data)
-
-
-def _replace(target: Path, data: bytes) -> None:
-    scratch = target.with_name(f".gpustream-{os.urandom(8).hex()}")
-    try:
-        with scratch.open("xb") as file:
-            if target.exists():
-                scratch.chmod(stat.S_IMODE(target.stat().st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    return target if path.is_file() else None

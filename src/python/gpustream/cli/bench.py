@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -127,13 +128,19 @@ def command(
     from gpustream.bench.results import saved
     from gpustream.bench.workloads import libraries, own
     from gpustream.cli import bench_text
+    from gpustream.loading import read_config
 
     objective = _objective(max_p99_ratio, min_throughput_ratio, max_p99_ms)
     _check_arm(arm, objective)
     _check_tuning(tune, write, {"--sweep": sweep, "--arm": arm, "--sms": sms})
+    _check_names({"-o": result, "--write": write, "--plot": plot})
+    inputs = [config, None if arrivals in ("poisson", "uniform") else arrivals, *(simulate or ())]
+    if result is not None:
+        files.check_output(result, "a result of bench", saved.load, inputs)
+    if write is not None:
+        files.check_output(write, "a Slices file", partial(read_config, form="slices"), inputs)
     if plot is not None:
         plot_format(plot)
-    _check_outputs({"-o": result, "--write": write, "--plot": plot}, arrivals)
     if torch and tune and load is None:
         raise InputError("--tune is for one load; choose it with --load, such as resnet50-graph")
     if torch + cupy + bool(urgent or background) > 1:
@@ -167,18 +174,21 @@ def command(
         outcome = bench.tune(write is not None) if tune else bench.measure(arm, _warn_of_failure)
 
     report = outcome.report
-    if result is not None:  # first, as the run was long and stdout may be a closed pipe
-        saved.save(report, saved.describe_run(urgent, background), result)
-    if as_json:
-        output.print_json(report.to_json())
-    else:
-        bench_text.print_report(report)
-    if write is not None and outcome.tuned_toml:
-        files.write_atomically(write, outcome.tuned_toml.encode())
-    elif write is not None:
+    # The run was long, so each file is saved even if the printing or another file fails.
+    with contextlib.ExitStack() as afterwards:
+        if plot is not None:
+            afterwards.callback(save_plot, report, plot)
+        if write is not None and outcome.tuned_toml:
+            afterwards.callback(files.write_atomically, write, outcome.tuned_toml.encode())
+        if result is not None:
+            afterwards.callback(saved.save, report, saved.describe_run(urgent, background), result)
+        if as_json:
+            output.print_json(report.to_json())
+        else:
+            bench_text.print_report(report)
+        sys.stdout.flush()
+    if write is not None and not outcome.tuned_toml:
         output.print_warning(f"{visible(write)} was not written, as there is no winner")
-    if plot is not None:
-        save_plot(report, plot)
     failed = outcome.has_lost_an_arm or (report.gate and not report.gate.passed)
     raise typer.Exit(output.EXIT_FAILED if failed else output.EXIT_OK)
 
@@ -219,15 +229,13 @@ def _check_tuning(tune: bool, write: str | None, clashing: dict[str, object]) ->
         raise InputError("--write saves what --tune finds; add --tune")
 
 
-def _check_outputs(paths: dict[str, str | None], arrivals: str) -> None:
-    taken = {} if arrivals in ("poisson", "uniform") else {os.path.realpath(arrivals): "--arrivals"}
-    for flag, path in paths.items():
+def _check_names(outputs: dict[str, str | None]) -> None:
+    taken: dict[str, str] = {}
+    for flag, path in outputs.items():
         if path == "-":
             raise InputError(f"{flag} takes the name of a file, as the report goes to stdout")
-        if path is not None:
-            files.check_writable(path)
-            if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
-                raise InputError(f"{other} and {flag} both name {visible(path)}")
+        if path and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            raise InputError(f"{other} and {flag} both name {visible(path)}")
 
 
 @contextlib.contextmanager

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from gpustream._util.files import write_atomically
+from gpustream._proto.descriptors import has_unknown_fields
+from gpustream._util.files import check_output, decode_text, read_bytes, write_atomically
 from gpustream.cli.output import print_warning
 from gpustream.config.editing import set_field
-from gpustream.config.form_names import DEVICE_FORMS, READ_FORMS, WRITE_FORMS
+from gpustream.config.form_names import DEVICE_FORMS, READ_FORMS, WRITE_FORMS, known_form
+from gpustream.config.limits import MAX_LOG_BYTES
 from gpustream.config.notices import FIELD_CODES, ReadConfig
 from gpustream.config.schema import ConfigProto
+from gpustream.config.writing import CODE_FORMS, is_written_code
 from gpustream.errors import InputError
 from gpustream.loading import as_config, dump_config, read_config
 
@@ -57,28 +60,34 @@ def command(
     """Write a config in another form, changing fields on the way if asked."""
     if source is None and form is not None:
         raise InputError("--from needs a CONFIG; give - to read stdin")
-    read = read_config(ConfigProto()) if source is None else _read(source, form, output)
+    read = read_config(ConfigProto()) if source is None else _read(source, form)
     if assignments:
         config = as_config(read, gpu or None)
         for assignment in assignments:
             set_field(config, assignment)
         read = replace(read_config(config), env=read.env)
-    write_atomically(output, _as_file(dump_config(read, to, name=name, gpus=gpu or None)))
+    data = _as_file(dump_config(read, to, name=name, gpus=gpu or None))
+    to = known_form(to, (*WRITE_FORMS, *DEVICE_FORMS))
+    # A named CONFIG does not count as an input, so that it can be edited in place, in its form.
+    inputs = [source if source == "-" else None, *(gpu or ())]
+    check_output(
+        output,
+        f"just a config as {to}",
+        partial(_holds_only, to, has_unknown_fields(read.config)),
+        inputs,
+    )
+    write_atomically(output, data)
 
 
 def _as_file(written: str | bytes) -> bytes:
     return written if isinstance(written, bytes) else (written.rstrip("\n") + "\n").encode()
 
 
-def _read(source: str, form: str | None, output: str) -> ReadConfig:
+def _read(source: str, form: str | None) -> ReadConfig:
     read = read_config(source, form=form)
     for notice in read.notices:
         if notice.code not in FIELD_CODES:  # dump_config says what becomes of these
             print_warning(f"{read.source}: {notice}")
-    is_document = read.line is not None and read.slices is None
-    if (read.left_out or is_document) and _is_same_file(source, output):
-        others = ", ".join(read.left_out) or "all that stands around the config"
-        raise InputError(f"{output}: replacing it would lose {others}; write to another file")
     if read.left_out:
         others = ", ".join(read.left_out)
         print_warning(f"{read.source}: only the session config is converted, not {others}")
@@ -87,5 +96,11 @@ def _read(source: str, form: str | None, output: str) -> ReadConfig:
     return replace(read, notices=tuple(n for n in read.notices if n.code in FIELD_CODES))
 
 
-def _is_same_file(source: str, output: str) -> bool:
-    return "-" not in (source, output) and os.path.realpath(source) == os.path.realpath(output)
+def _holds_only(form: str, expects_unknown: bool, path: str) -> bool:
+    if form in CODE_FORMS:
+        return is_written_code(decode_text(read_bytes(path, MAX_LOG_BYTES), path), form)
+    old = read_config(path, form=form)
+    # Many other bytes pass for unknown fields, which are believed only if the new config has some.
+    is_odd = has_unknown_fields(old.config) and not expects_unknown
+    is_inside = old.left_out or (old.line and not old.slices)
+    return old.form == form and not (is_odd or is_inside)

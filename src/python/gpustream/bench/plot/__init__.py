@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _FORMATS = ("png", "svg", "pdf")
 _ROW_INCHES = 3.8
+_LIMIT_BYTES = 256 << 20
 
 
 def plot_format(path: str | os.PathLike[str]) -> str:
@@ -28,10 +30,15 @@ def plot_format(path: str | os.PathLike[str]) -> str:
     name, form = os.fspath(path), Path(path).suffix.lower().removeprefix(".")
     if form not in _FORMATS:
         raise InputError(f"{name}: a plot's name ends in .png, .svg or .pdf")
-    files.check_writable(path)
+    files.check_output(path, "a plot", _is_plot)
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("a plot needs matplotlib: pip install 'gpustream[plot]'")
     return form
+
+
+def _is_plot(path: str) -> object:
+    """matplotlib signs each format, which tells its figures from a photograph or a paper."""
+    return re.search(rb"Matplotlib v\S+, https://matplotlib", files.read_bytes(path, _LIMIT_BYTES))
 
 
 def save_plot(report: ReportData, path: str | os.PathLike[str]) -> None:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from gpustream._proto.descriptors import has_unknown_fields
 from gpustream._util import files
-from gpustream.errors import InputError
 from gpustream.graph.errors import GraphError
-from gpustream.graph.files.reading import GraphFile, graph_path
+from gpustream.graph.files.reading import GraphFile, read_graph_file
 from gpustream.graph.graphdef.schema import Proto
 
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".txtpb", ".textproto", ".prototxt")
@@ -19,27 +18,16 @@ _MODEL_PARTS = ("variables", "assets", "assets.extra", "debug", "keras_metadata.
 _FINGERPRINT = "fingerprint.pb"  # a checksum of the old graph; TensorFlow loads without it
 
 
-def check_not_input(target: str, source: str) -> None:
-    """Refuse to write over the input, by whatever name or link."""
-    try:
-        if target == "-":
-            return
-        read = os.fstat(0) if source == "-" else Path(graph_path(source)).stat()
-        is_same = Path(target).is_file() and os.path.samestat(Path(target).stat(), read)
-    except (OSError, ValueError):  # reading or writing will say what is wrong
-        return
-    if is_same:
-        raise GraphError("is-input", "this is the input, which is never overwritten", source=target)
-
-
-def write_graph_file(file: GraphFile, target: str) -> None:
+def write_graph_file(file: GraphFile, target: str, *inputs: str | None) -> None:
     """Write the graph within what held it: as text if `target` is named so, and else binary."""
+    kind = file.kind
+    files.check_output(target, f"a {kind}", lambda old: read_graph_file(old).kind == kind, inputs)
     as_text = target.lower().endswith(_TEXT_SUFFIXES)
-    if file.kind != "GraphDef" and as_text != (file.text_around is not None):
+    if kind != "GraphDef" and as_text != (file.text_around is not None):
         form, suffix = ("text", ".pbtxt") if file.text_around else ("binary", ".pb")
         raise GraphError(
             "changes-form",
-            f"a {form} {file.kind} stays {form}; name the output *{suffix}",
+            f"a {form} {kind} stays {form}; name the output *{suffix}",
             source=target,
         )
     if as_text:
@@ -69,7 +57,7 @@ def write_saved_model(file: GraphFile, source: str, target: str) -> None:
             "a SavedModel is written as a directory; name one, or give --outputs for a GraphDef",
             source=target,
         )
-    try:
+    with files.writing_to(target):
         final = Path(os.path.realpath(target))
         if final.exists() and (not final.is_dir() or any(final.iterdir())):
             raise GraphError(
@@ -89,24 +77,14 @@ def write_saved_model(file: GraphFile, source: str, target: str) -> None:
                 "within-model", "this lies within the model, which is being copied", source=target
             )
         final.parent.mkdir(parents=True, exist_ok=True)
-        scratch = final.with_name(f".gpustream-{os.urandom(8).hex()}")
-        scratch.mkdir()
-        try:
+        with files.scratch_beside(final) as scratch:
+            scratch.mkdir()
+            files.copy_access(final, scratch)
             for part in parts:
                 _copy(part, scratch / part.name)
             name = _MODEL_FILES[file.text_around is not None]
             write_graph_file(file, str(scratch / name))
             scratch.replace(final)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
-        raise GraphError(
-            "cannot-write", f"cannot be written: {cause}{where}", source=target
-        ) from None
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -115,8 +93,10 @@ def _copy(source: Path, target: Path) -> None:
         target.mkdir()
         for entry in source.iterdir():
             _copy(entry, target / entry.name)
-    else:
+    elif os.access(source, os.R_OK):
         shutil.copyfile(source, target)
+    else:
+        raise OSError(f"{source} cannot be read")
 
 
 def _text(graph: Proto, target: str) -> str:
