@@ -3,12 +3,13 @@
 import ctypes
 import os
 from ctypes import byref, c_uint, c_void_p
+from pathlib import Path
 
 import pytest
 
 import standin
 from libraries.processes import in_own_process
-from support import run_python
+from support import run_python, searching_first
 
 pytestmark = pytest.mark.skipif(not standin.ACTIVE, reason="tests the stand-in itself")
 
@@ -45,13 +46,13 @@ def test_a_launch_needs_a_stream_of_the_current_gpu_and_a_possible_shape():
 
 
 def test_a_function_that_it_lacks_fails_with_its_name(cupy):
-    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="lacks cudaMallocManaged"):
-        cupy.cuda.malloc_managed(8)
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="lacks cudaIpcGetMemHandle"):
+        cupy.cuda.runtime.ipcGetMemHandle(8)
     assert ctypes.CDLL("libcusolver.so.12").cusolverDnCreate(None) == NOT_SUPPORTED
     driver, function = ctypes.CDLL("libcuda.so.1"), ctypes.CFUNCTYPE(ctypes.c_int)()
     driver.cuGetProcAddress_v2(b"cuGetExportTable", byref(function), 12000, None, None)
     assert function() == NOT_SUPPORTED
-    names = "cudaMallocManaged", "cusolverDnCreate", "cuGetExportTable"
+    names = "cudaIpcGetMemHandle", "cusolverDnCreate", "cuGetExportTable"
     assert standin.take_complaints() == [f"the stand-in lacks {name}" for name in names]
 
 
@@ -74,3 +75,40 @@ def test_scalars_are_made_up_unless_the_bytes_are_asked_for(torch):
     with standin.scalars_read_as(None):
         assert x.item() == 7
     assert x.item() == 0
+
+
+def test_pytorch_runs_on_the_drivers_pools_with_a_graph():
+    program = """
+        import standin, torch
+
+        def mib_used():
+            torch.cuda.synchronize()
+            return (free - torch.cuda.mem_get_info()[0]) >> 20
+
+        free = torch.cuda.mem_get_info()[0]
+        torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+        print(mib_used(), torch.cuda.memory_reserved() >> 20)
+        torch.cuda.empty_cache()
+        print(mib_used())
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
+        before = mib_used()
+        graph.replay(), graph.replay()
+        print(mib_used() - before >= 128, standin.take_complaints())
+    """
+    variables = searching_first("PYTHONPATH", Path(__file__).parents[1])
+    done = run_python(program, env=variables | {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert done.stdout.splitlines() == ["64 64", "0", "True []"], done.stderr
+
+
+@in_own_process
+def test_cupy_runs_on_the_drivers_pools():
+    import cupy
+
+    pool = cupy.cuda.MemoryAsyncPool()
+    cupy.cuda.set_allocator(pool.malloc)
+    array = cupy.zeros(40 << 20, "uint8")
+    assert (pool.used_bytes() >> 20, pool.total_bytes() >> 20) == (40, 64)
+    del array
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0
