@@ -1,12 +1,15 @@
 """The stand-in's driver alone, as C programs and other processes find it."""
 
+import os
 import subprocess
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import standin
+from standin.build import HEADERS
 from support import run_python
 
 pytestmark = pytest.mark.usefixtures("standin_card")
@@ -261,3 +264,29 @@ def test_arrays_take_the_memory_of_all_their_levels():
             ok(destroy(array))
             assert mib_used() == 0
     """)
+
+
+@pytest.mark.parametrize("runtime", ["libcudart.so.13", "libcudart_static.a"])
+def test_nvidias_runtime_stops_at_the_undocumented_table(runtime, tmp_path):
+    source = "#include <cuda_runtime_api.h>\nint main() { return cudaFree(0) != 801; }"
+    folder = HEADERS.with_name("lib")
+    program = standin.compile_c(source, tmp_path / "a", folder / runtime, f"-Wl,-rpath,{folder}")
+    done = subprocess.run(program, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "the stand-in lacks cuGetExportTable\n")
+
+
+@pytest.mark.tensorflow
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
+@pytest.mark.parametrize("allocator", ["", "cuda_malloc_async"])
+def test_tensorflow_makes_its_device_and_keeps_a_tensor_on_it(allocator):
+    program = """
+        import numpy, tensorflow as tf
+
+        sent = numpy.arange(16 * MIB, dtype="float32")
+        tensor = tf.identity(sent)
+        print(tensor.device[-5:], mib_used() >= 64, (tensor.numpy() == sent).all())
+        print(standin.take_complaints())
+    """
+    variables = standin.driver_variables(tensorflow=True) | {"TF_GPU_ALLOCATOR": allocator}
+    done = run_python(PRELUDE + textwrap.dedent(program), env=os.environ | variables)
+    assert done.stdout.splitlines() == ["GPU:0 True True", "[]"], done.stderr

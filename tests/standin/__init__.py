@@ -13,15 +13,19 @@ import subprocess
 import sys
 
 from gpustream.runtime.simulator import Simulator, _Control, library_file
-from standin.build import DRIVER, HEADERS, RUNTIME, build_driver
+from standin.build import DRIVER, HEADERS, RUNTIME, build_driver, build_for_tensorflow
 
 ACTIVE = "STANDIN_SIMULATOR" in os.environ
 
 
-def driver_variables():
-    """What a child process needs in its environment to find the stand-in's driver, and no more."""
-    folders = filter(None, [str(build_driver()), os.environ.get("LD_LIBRARY_PATH")])
-    return {"STANDIN_SIMULATOR": str(library_file()), "LD_LIBRARY_PATH": os.pathsep.join(folders)}
+def driver_variables(tensorflow=False):
+    """What a child process needs in its environment to find the stand-in's driver.
+
+    With `tensorflow` it also finds the runtime and the libraries that TensorFlow opens.
+    """
+    folders = build_driver(), tensorflow and build_for_tensorflow(), os.getenv("LD_LIBRARY_PATH")
+    path = os.pathsep.join(str(folder) for folder in folders if folder)
+    return {"STANDIN_SIMULATOR": str(library_file()), "LD_LIBRARY_PATH": path}
 
 
 def compile_c(text, program, *options):

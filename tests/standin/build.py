@@ -42,11 +42,17 @@ LIBRARIES = {
         )
     },
 }
+# TensorFlow uses no GPU unless it can open these too.
+TENSORFLOW_OPENS = (
+    *("libcublas.so.12", "libcublasLt.so.12", "libcudnn.so.9"),
+    *("libcufft.so.11", "libcusolver.so.11", "libcusparse.so.12"),
+)
 # The macro in libraries/generated.hpp for a symbol. One that matches none fails with its name.
 BODIES = {
     r"cublasLt\w+Create|cudnnCreate\w+Descriptor|nvrtcCreateProgram": "MAKES_DESCRIPTOR",
     r"cublasLt\w+(Destroy|SetAttribute)|cudnn(Set|Destroy)\w+|cudnnBackendFinalize": "DOES_NOTHING",
     r"nvrtc(AddNameExpression|CompileProgram|DestroyProgram)|curandSet\w+": "DOES_NOTHING",
+    r"nvmlInit_v2": "DOES_NOTHING",
     r"cublas([SDCZHI][a-z]|Gemm|Dot)\w+(?<!Async)|curandGenerate\w*": "COMPUTES",
     r"cudnn(BatchNormalization|Convolution|Pooling|SpatialTf)\w+": "COMPUTES",
 }
@@ -72,6 +78,11 @@ def build() -> Path:
     return _cached(TOOLKIT / "lib", _build_libraries)
 
 
+def build_for_tensorflow() -> Path:
+    """A folder with the libraries of CUDA 12 that TensorFlow opens, and no driver."""
+    return _cached(ROOT / "build/standin/tensorflow", _build_for_tensorflow)
+
+
 def _cached(stem: Path, make: Callable[[Path], None]) -> Path:
     """The folder that `make` fills, which it does again only when a source has changed."""
     inputs = [Path(__file__), ROOT / "src/cpp/sim/control.hpp", *sorted(HERE.rglob("*.[ch]pp"))]
@@ -87,7 +98,7 @@ def _cached(stem: Path, make: Callable[[Path], None]) -> Path:
 
 
 def _build_driver(folder: Path) -> None:
-    written, defined = _compile_whole("driver", folder)
+    written, defined = _compile_whole("driver", folder, HEADERS)
     lines, rows = [], []
     for name, version, symbol, legacy, streams in _driver_forms():
         if symbol in defined:
@@ -114,8 +125,18 @@ def _build_libraries(folder: Path) -> None:
         _build_library(folder / soname, wanted, defined)
 
 
-def _build_runtime(folder: Path, cudnn_version: int) -> set[str]:
-    written, defined = _compile_whole("libraries", folder)
+def _build_for_tensorflow(folder: Path) -> None:
+    included = PACKAGES / "tensorflow/include"
+    defined = _build_runtime(folder, 90300, included / "third_party/gpus/cuda/include")
+    names = re.findall(r'"(\w+)"', (included / "xla/tsl/cuda/cudart.inc").read_text())
+    _build_library(folder / "libcudart.so.12", dict.fromkeys(names, ""), defined)
+    for soname in TENSORFLOW_OPENS:
+        _build_library(folder / soname, {}, defined)
+    _build_library(folder / "libnvidia-ml.so.1", {"nvmlInit_v2": ""}, defined)
+
+
+def _build_runtime(folder: Path, cudnn_version: int, headers: Path = HEADERS) -> set[str]:
+    written, defined = _compile_whole("libraries", folder, headers)
     called = set(re.findall(r" U (\w+)", _output("nm", written)))
     forms = [form for form in _driver_forms() if form.symbol in called]
     lines = [
@@ -134,7 +155,7 @@ def _build_runtime(folder: Path, cudnn_version: int) -> set[str]:
 def _build_library(library: Path, wanted: dict[str, str], defined: set[str]) -> None:
     # The packages ask for versions of symbols, and a symbol without one satisfies any.
     script = library.with_name(f"{library.name}.map")
-    versions = {library.name, *filter(None, wanted.values())}
+    versions = {library.name.replace("-", "_"), *filter(None, wanted.values())}
     script.write_text("".join(f"{version} {{}};\n" for version in sorted(versions)))
     lines = [_body(name) for name in sorted(wanted.keys() - defined)]
     _link("libraries", library, lines, library.with_name(RUNTIME), f"-Wl,--version-script={script}")
@@ -188,12 +209,12 @@ def _cudnn_version() -> int:
     return major * 10000 + minor * 100 + patch
 
 
-def _compile_whole(part: str, folder: Path) -> tuple[Path, set[str]]:
+def _compile_whole(part: str, folder: Path, headers: Path) -> tuple[Path, set[str]]:
     """The object file of a folder of sources, and the functions that it defines."""
     whole = folder / f"{part}.cpp"  # one translation unit builds several times faster
     whole.write_text("".join(f'#include "{path}"\n' for path in sorted(HERE.glob(f"{part}/*.cpp"))))
     written = whole.with_suffix(".o")
-    _compile("-c", "-O1", "-Wall", "-Wextra", whole, "-o", written)
+    _compile("-c", "-O1", "-Wall", "-Wextra", "-isystem", headers, whole, "-o", written)
     return written, set(re.findall(r" T (\w+)", _output("nm", written)))
 
 
@@ -205,7 +226,7 @@ def _link(part: str, library: Path, lines: Iterable[str], *arguments: object) ->
 
 
 def _compile(*arguments: object) -> None:
-    _output("g++", "-std=c++20", "-fPIC", f"-I{ROOT / 'src/cpp'}", "-isystem", HEADERS, *arguments)
+    _output("g++", "-std=c++20", "-fPIC", f"-I{ROOT / 'src/cpp'}", *arguments)
 
 
 def _output(*command: object) -> str:

@@ -1,4 +1,4 @@
-// The copies and fills that wait, made from the simulator's, which do not.
+// More forms of copies and fills, made from the simulator's few.
 #include "simulator.hpp"
 
 namespace standin {
@@ -29,6 +29,14 @@ CUresult cuMemcpyDtoH(void* target, CUdeviceptr source, size_t bytes) {
 
 CUresult cuMemcpyDtoD(CUdeviceptr target, CUdeviceptr source, size_t bytes) {
   return cuMemcpyDtoDAsync(target, source, bytes, nullptr);
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr target, unsigned word, size_t count, CUstream stream) {
+  const auto byte = static_cast<unsigned char>(word);
+  if (word != byte * 0x01010101U) {
+    return static_cast<CUresult>(standin::ReportMissing("cuMemsetD32Async(unequal_bytes)"));
+  }
+  return cuMemsetD8Async(target, byte, count * sizeof word, stream);
 }
 
 CUresult cuMemsetD8(CUdeviceptr target, unsigned char byte, size_t count) {

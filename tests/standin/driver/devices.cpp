@@ -1,6 +1,7 @@
 // What libraries ask of the driver beyond the simulator: a real card's name and limits, and
 // entry points that say which function is missing.
 #include <climits>
+#include <cstdio>
 #include <cstring>
 
 #include "simulator.hpp"
@@ -66,6 +67,17 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   const CUresult result = STANDIN_SIMULATED(cuDeviceGetAttribute, 2000)(value, attribute, device);
   if (result == CUDA_SUCCESS && *value == 0) *value = standin::CardLimit(attribute);
+  return result;
+}
+
+// The first form, which programs built for CUDA 12 call, differs only on a GPU that MIG divides.
+#undef cuDeviceGetUuid
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) { return cuDeviceGetUuid_v2(uuid, device); }
+
+CUresult cuDeviceGetPCIBusId(char* text, int size, CUdevice device) {
+  int bus = 0;
+  const CUresult result = cuDeviceGetAttribute(&bus, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, device);
+  std::snprintf(text, size, "0000:%02X:00.0", bus);
   return result;
 }
 

@@ -1,5 +1,4 @@
 // The runtime API: errors, versions and devices.
-#include <cstdio>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -161,10 +160,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int device) {
-  int bus = 0;
-  const cudaError_t result = cudaDeviceGetAttribute(&bus, cudaDevAttrPciBusId, device);
-  std::snprintf(text, size, "0000:%02X:00.0", bus);
-  return result;
+  return WithDriver([&] { return cuDeviceGetPCIBusId(text, size, device); });
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
