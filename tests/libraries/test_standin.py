@@ -112,3 +112,34 @@ def test_cupy_runs_on_the_drivers_pools():
     del array
     pool.free_all_blocks()
     assert pool.total_bytes() == 0
+
+
+@in_own_process
+def test_numba_allocates_copies_and_closes():
+    import numpy
+    import torch
+    from numba import cuda
+
+    free = torch.cuda.mem_get_info()[0]
+    array = cuda.to_device(sent := numpy.arange(1 << 20, dtype="uint32"))
+    assert free - torch.cuda.mem_get_info()[0] == sent.nbytes
+    assert (array.copy_to_host() == sent).all()
+    cuda.close()
+    assert torch.cuda.mem_get_info()[0] == free
+
+
+def test_torch_memory_saver_gives_memory_back_and_takes_it_again():
+    done = run_python("""
+        import os, torch
+        from torch_memory_saver import torch_memory_saver as saver
+
+        saver.hook_mode = "torch"
+        free = torch.cuda.mem_get_info()[0]
+        with saver.region():
+            tensor = torch.empty(400 << 20, dtype=torch.uint8, device="cuda")
+        for step in saver.pause, saver.resume:
+            step()
+            print((free - torch.cuda.mem_get_info()[0]) >> 20, flush=True)
+        os._exit(0)  # it takes the frees at exit for an error
+    """)
+    assert done.stdout.split() == ["0", "400"], done.stderr

@@ -24,18 +24,32 @@ auto& created_contexts = *new std::map<CUcontext, CreatedContext>;
 auto& allocations = *new std::map<CUdeviceptr, Allocation>;
 auto& resets = *new std::map<CUdevice, unsigned>;
 
+class InPrimaryContext {
+ public:
+  explicit InPrimaryContext(CUdevice device) : device_(device) {
+    CUcontext primary = nullptr;
+    cuDevicePrimaryCtxRetain(&primary, device);
+    cuCtxPushCurrent(primary);
+  }
+  InPrimaryContext(const InPrimaryContext&) = delete;
+  InPrimaryContext& operator=(const InPrimaryContext&) = delete;
+  ~InPrimaryContext() {
+    cuCtxPopCurrent(nullptr);
+    cuDevicePrimaryCtxRelease(device_);
+  }
+
+ private:
+  CUdevice device_;
+};
+
 void FreeAllOf(CUdevice device, CUcontext created_context) {
-  CUcontext primary = nullptr;
-  cuDevicePrimaryCtxRetain(&primary, device);
-  cuCtxPushCurrent(primary);
+  const InPrimaryContext entered(device);
   cuCtxSynchronize_v2(created_context);
   const std::lock_guard lock(memory_mutex);
   for (const auto& [address, allocation] : std::map(allocations)) {
     if (allocation.device != device || allocation.created_context != created_context) continue;
     cuMemFree(address);
   }
-  cuCtxPopCurrent(nullptr);
-  cuDevicePrimaryCtxRelease(device);
 }
 
 bool IsActive(CUdevice device) {
@@ -151,6 +165,12 @@ CUresult cuMemFree(CUdeviceptr address) {
   const std::lock_guard lock(memory_mutex);
   if (const auto result = standin::FreeToPool(address, nullptr)) return *result;
   if (const auto result = standin::FreeGraphMemory(address, nullptr)) return *result;
+  // Numba frees with no context current, which the simulator refuses.
+  std::optional<standin::InPrimaryContext> entered;
+  CUcontext current = nullptr;
+  cuCtxGetCurrent(&current);
+  if (current == nullptr && allocations.contains(address))
+    entered.emplace(allocations[address].device);
   const CUresult result = STANDIN_SIMULATED(cuMemFree, 3020)(address);
   if (result == CUDA_SUCCESS) allocations.erase(address);
   return result;

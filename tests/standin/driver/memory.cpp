@@ -1,6 +1,17 @@
 #include "memory.hpp"
 
+#include <pthread.h>
+
+#include <memory>
+
 namespace standin {
+namespace {
+
+// A forked child's calls must fail, as the simulator makes them, and not wait for a lost thread.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { std::construct_at(&memory_mutex); });
+
+}  // namespace
 
 CUresult Pages::Reserve(CUdevice gpu, size_t wanted_bytes) {
   constexpr size_t kStepBytes = 32 << 20;  // NVIDIA's pools grow by this much at a time
