@@ -41,6 +41,8 @@ def block(rng, depth, functions, is_function):
             lambda: f"if {test}; then {inner()}\nelse {inner()}\nfi",
             lambda: f"case $X in\n1) {inner()};;\n*) {inner()};;\nesac",
             lambda: f"for i in 1 2 3; do {inner()}\ndone",
+            lambda: f"for {name} in {{1..2}}; do {inner()}\ndone",
+            lambda: f"for i in $X $Y $X $Y; do {inner()}\ndone",
             lambda: (
                 f"for i in 1 2; do {inner()}\n{test} && {rng.choice(['break', 'continue'])}"
                 f"\n{inner()}\ndone"

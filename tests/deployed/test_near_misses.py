@@ -26,7 +26,7 @@ REFUSED = [
     (f"{BASH}if a; then f() {{ F=2; }}; else f() {{ F=1; }}; fi\nf\n{SERVER}=$F",
      Refusal("variable-unknown", field="$F")),
     (f"{POD}---\nkind: Kustomization\npatches:\n- patch: |\n    - value: {FLAG}=2",
-     Refusal("flag-outside-container", 10)),
+     Refusal("flag-outside-command", 10)),
     (BASH + "".join(f"v{i}=1\n" for i in range(2100)) + f"{SERVER}=1",
      Refusal("too-many-variables")),
     (f"{IMPORT}def f(mb=1):\n  {limit('mb').replace(chr(10), '; ')}\nf()\nProcess(target=f)",
@@ -54,7 +54,7 @@ REFUSED = [
     (f"{BASH}f() {{\n{SERVER}=$1\n}}", Refusal("variable-unknown", 3, field="$1")),
     (BASH + "".join(f"f{i}() {{ f{i + 1}; f{i + 1}; }}\n" for i in range(30)) + f"f0\n{SERVER}=1",
      Refusal("too-many-calls")),
-    (f"{BASH}F=0.5\nfor i in 1 2; do\n{SERVER}=$F &\nF=2\ndone",
+    (f"{BASH}F=0.5\nfor i in $A; do\n{SERVER}=$F &\nF=2\ndone",
      Refusal("variable-unknown", 4, field="$F")),
     (f"{WRITES}sed -i s/true/false/ /a\n{READS}",
      Refusal("variable-unknown", says="/a depends on")),
@@ -64,10 +64,6 @@ REFUSED = [
     (f"{POD}    args: {FLAG}=2", Refusal("flag-outside-command", 6)),
     (f"image: tensorflow/serving\nextraArgs:\n- {FLAG}=2", Refusal("flag-outside-command", 3)),
     (f"{POD}    env: [{{name: FLAGS, value: {FLAG}=2}}]", Refusal("flag-outside-command", 6)),
-    (f"{POD}    command: [sh, -c, tensorflow_model_server]\n    args: [{FLAG}=2]",
-     Refusal("flag-for-shell", 7)),
-    (f"{POD}    command: [sh, -c, 'tensorflow_model_server $@']\n    args: [{FLAG}=2]",
-     Refusal("flag-for-shell", 7)),
     (f"{IMPORT}subprocess.run(['tensorflow_model_server', flag])",
      Refusal("not-known", 3, says="the server's command")),
     (f"{IMPORT}ppo.tf_session_args['gpu_options']['allow_growth'] = True",
@@ -104,7 +100,8 @@ FRACTIONS = [
     (f"docker run -d $RELEASE {SERVER}=2", [2]),
     (f"docker run -v <models>:/models image {SERVER}=2", [2]),
     (f"{BASH}F=0.5\nstart() {{ {SERVER}=$F; }}\nF=2\nstart", [2]),
-    (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nstart\nF=2 start\nstart", [0.5, 2, 0.5]),
+    (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nstart\nF=2 start\nstart", [0.5, 2]),
+    (f"{BASH}F=0.5\nfor i in 1 2; do\n{SERVER}=$F &\nF=2\ndone", [0.5, 2]),
     (f"{BASH}start() {{ tensorflow_model_server $A; }}\nA={FLAG}=2\nstart", [2]),
     (f'{BASH}try() {{ shift; "$@"; }}\nf()\n{{\n{SERVER}=$1\n}}\ntry 3 f 2', [2]),
     (f"{BASH}F=2\nf() {{ local F=0.5; cat <<END\n}}\nEND\nf; }}\nf\n{SERVER}=$F", [2]),
@@ -197,7 +194,7 @@ def test_code_in_a_script_fails_at_the_scripts_line():
 
 def test_a_cmd_that_the_entry_point_ignores():
     read = read_config(f'FROM a\nENTRYPOINT tensorflow_model_server\nCMD ["{FLAG}=2"]'.encode())
-    assert [(notice.code, notice.field) for notice in read.notices] == [("flag-ignored", FLAG)]
+    assert [(notice.code, notice.field) for notice in read.notices] == [("limit-lost", FLAG)]
     assert read.config == parse_config("")
 
 

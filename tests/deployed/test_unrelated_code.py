@@ -30,7 +30,7 @@ CONFIGS = [
     "tf.config.set_soft_device_placement(True)\n"
     "for gpu in tf.config.list_physical_devices('GPU'):\n"
     "    tf.config.experimental.set_memory_growth(gpu, True)",
-    "tritonserver --model-repository=/models",
+    "tritonserver --model-repository=/tensorflow",
     'name: "tagger"\nplatform: "tensorflow_savedmodel"',
 ]
 NAMES = [

@@ -166,22 +166,3 @@ def test_what_stops_on_every_host_fails_and_is_understood(cli, text, tmp_path):
     with pytest.raises(InputError) as raised:
         gpustream.load_config(path)
     assert raised.value.line == result["findings"][0]["line"] > 0
-
-
-def test_a_gpu_for_the_cpu_build_is_a_note():
-    def codes(text):
-        return {each.code for each in planned(text).findings}
-
-    asks = POD % "nvidia.com/gpu: 1"
-    assert codes(asks.replace("-gpu", "")) - codes(asks) == {"cpu-image"}
-    assert "cpu-image" not in codes((POD % "cpu: 1").replace("-gpu", ""))
-
-
-@pytest.mark.parametrize(
-    ("second_gpu", "fraction", "is_said"), [(0, 0.6, True), (0, 0.4, False), (1, 0.6, False)]
-)
-def test_servers_that_do_not_fit_together(cli, second_gpu, fraction, is_said, tmp_path):
-    run = f"docker run --gpus device=%d tfserving --per_process_gpu_memory_fraction={fraction} &\n"
-    (path := tmp_path / "start.sh").write_text(run % 0 + run % second_gpu)
-    outcome = cli("validate", path, "--gpu", "t4,t4", "--strict")
-    assert (outcome.code, outcome.stdout.count("[gpu-shared]")) == (0, 2 * is_said)

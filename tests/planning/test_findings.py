@@ -180,6 +180,7 @@ CASES = [
     ),
 ]
 FROM_COMMANDS = {
+    "cpu-image",
     "empty-config",
     "gpu-shared",
     "gpus-unchecked",

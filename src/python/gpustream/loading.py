@@ -147,6 +147,7 @@ def read_config(source: Any, *, form: str | None = None) -> ReadConfig:
         if isinstance(found, Unreadable):
             raise found
         reads.append(found)
+    reads = [read for read in reads if read.form != "variables"] or reads
     if any(_meaning(read) != _meaning(reads[0]) for read in reads[1:]):
         fault = several_configs([read.line for read in reads if read.line])
         cause = f"{fault.cause}, or check them all with `gpustream validate`"
@@ -291,8 +292,11 @@ def _read_text(text: str, form: str | None, depth: int = 0) -> list[Found]:
     if len(text) > MAX_CONFIG_BYTES:  # a script can build a text that is longer than itself
         raise too_large()
     is_guess = form is None and not signs.is_plain(text)
+    found: list[Found] = []
     if is_guess or form in ("python", *DOCUMENT_FORMS):
-        if found := _read_documents(text, form, depth):
+        found = _read_documents(text, form, depth)
+        # A log or source code may set a variable and also hold a config, which matters more.
+        if found and (form or any(getattr(each, "form", "") != "variables" for each in found)):
             return found
         if form in DOCUMENT_FORMS:
             raise NoConfig("no-config", f"no config was found, reading it as {form}")
@@ -305,6 +309,8 @@ def _read_text(text: str, form: str | None, depth: int = 0) -> list[Found]:
     except Unreadable as fault:
         from gpustream.deployed.other_files import without_guesses
 
+        if found:
+            return found
         raise (without_guesses(fault, text) if is_guess else fault) from None
 
 
@@ -352,7 +358,7 @@ def _read_document(kind: str, text: str, reader: TextReader) -> list[Found]:
 
         return read_dockerfile(text, reader)
     if kind == "shell":
-        from gpustream.deployed.servers.commands import read_script
+        from gpustream.deployed.servers.scripts import read_script
 
         return read_script(text, reader)
     from gpustream.deployed.markdown import read_markdown

@@ -18,9 +18,9 @@ FIELD_CODES = ("unknown-field", "removed-field")
 NOTICE_CODES: Mapping[str, Severity] = {
     **dict.fromkeys(("text-encoding", "pasted-characters", *FIELD_CODES), "warning"),
     "code-fails": "error",
-    "cpu-image": "note",
     "flag-ignored": "warning",
     "flag-overwrites-file": "warning",
+    "limit-lost": "error",
     "value-unknown": "note",
 }
 
@@ -47,6 +47,16 @@ class GpuRequest:
     count: int
     mig_profile: str = ""
     is_by_index: bool = False  # a variable picks them, and the host needs at least `count`
+    is_cpu_build: bool = False  # `field` is an image that can use no GPU
+    others_in_pod: int = 0  # what the pod's other containers take of the same host
+
+
+@dataclass(frozen=True, eq=False)
+class Together:
+    """Servers that run at the same time, or may. A config is there once for each of its copies."""
+
+    servers: tuple[ReadConfig, ...]
+    is_certain: bool
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,8 @@ class ReadConfig:
     #: The variables that the file sets for the process.
     env: Mapping[str, str] = field(default_factory=dict)
     gpu_request: GpuRequest | None = None
+    #: For a server: each set of its file's servers that it runs in.
+    together: list[Together] = field(default_factory=list, compare=False, repr=False)
     #: Planning's Slices, if that is what was read. `config` is then empty, because their sizes may
     #: depend on the card.
     slices: tuple[Any, ...] | None = None

@@ -12,6 +12,7 @@ from gpustream._util.unreadable import Unreadable
 from gpustream.config.form_names import WRAPPER_FORMS
 from gpustream.config.notices import Found, ReadConfig
 from gpustream.deployed.parts import Part, TextReader, configs_in
+from gpustream.deployed.variables import TENSORFLOWS
 
 # Only the rules that find a fence. Indented code is left out, so an indented fence is a fence too.
 _PARSER = MarkdownIt("zero", {"maxNesting": MAX_DEPTH})
@@ -37,7 +38,7 @@ def _fences(text: str) -> Iterator[Part]:
 
 def read_markdown(text: str, reader: TextReader) -> list[Found]:
     fences = list(_fences(text))
-    found = configs_in(fences, reader)
+    found = configs_in(fences, reader, TENSORFLOWS.pattern)
     is_fenced = text.strip().startswith("```") and text.strip().endswith("```")
     is_one_fence = is_fenced and len(fences) == 1
     is_bare = all(

@@ -9,6 +9,7 @@ from gpustream._proto import field_hints
 from gpustream._proto.text_lines import whole_code
 from gpustream.config.formats.named_fields import SERVER_FIELDS
 from gpustream.config.schema import ConfigProto
+from gpustream.deployed.variables import TENSORFLOWS
 
 _KEYS = "|".join(name.replace("_", "_?") for name in ConfigProto.DESCRIPTOR.fields_by_name)
 _PLAIN_START = re.compile(
@@ -29,6 +30,12 @@ _COMMENTS = re.compile(r"(?m)^[ \t]*(?://|#)[^\n]*|\A\s*/\*(?s:.*?)\*/")
 _ODD_CHARACTER = re.compile("[\0-\x08\x0e-\x1f\x7f\ufffd]")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f\x7f]")
 
+SETS_VARIABLE = (
+    r"(?:\n[ \t$]{0,40}(?:\w{1,80}=\S{0,200} ){0,8}"
+    r"""|(?:export|env|-e|--env|Environment)[ =]["']?)"""
+    rf"{TENSORFLOWS.pattern}="
+)
+
 # The kinds of document, in the order in which they are tried.
 # Each sign starts with a fixed character, and is searched for alone, which is many times quicker.
 _SIGNS = {
@@ -42,6 +49,8 @@ _SIGNS = {
         r"""\n(?:- | {2})?["']?(?:apiVersion|services|containers|spec)["']?:""",
         r"""\n[ -]{0,40}["']?(?:tf_session_args|containers|image|args)["']?:""",
         r'\{\s*"apiVersion"',
+        rf"""\n[ -]{{0,40}}(?:name: )?["']?{TENSORFLOWS.pattern}["']?(?::|$)""",
+        rf"""\n {{0,40}}- ["']?{TENSORFLOWS.pattern}=""",
     ),
     "dockerfile": (r"\n(?i:FROM) +(?:--\S+ +)*\S+(?: +(?i:AS) +\S+)? *$", r"\n(?:CMD|ENTRYPOINT) "),
     "triton": (
@@ -51,8 +60,9 @@ _SIGNS = {
     ),
     "shell": (
         *("tensorflow(?:_model_server|[/-]serving)", "tf[_-]?serving", "tritonserver"),
+        " tensorflow/tensorflow",
         *(r"-tensorflow_\w{1,20}_(?:parallelism|file)", "-per_process_gpu_memory_fraction"),
-        *("-platform_config_file", r"""<<-? ?['"]?[A-Z]{3}"""),
+        *("-platform_config_file", r"""<<-? ?['"]?[A-Z]{3}""", SETS_VARIABLE),
     ),
     "indented markdown": (r"\n[ >]{0,12}(?:[-*+] |[0-9]{1,3}[.)] )?(?:```|~~~)",),
 }
@@ -119,6 +129,8 @@ def document_kinds(text: str) -> Iterator[str]:
     if re.match(r"#!.*sh\b", text):
         yield "shell"  # whatever its here-documents look like
         return
+    if re.match(r'\s*\{\s*"', text) and '"tf_session_args"' in text:
+        yield "manifest"  # RLlib's params.json, which Python's parser would take too
     lines = "\n" + text
     for kind, signs in _SIGNS.items():
         if any(re.search(sign, lines, re.MULTILINE) for sign in signs) and not (

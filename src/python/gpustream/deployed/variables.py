@@ -10,6 +10,11 @@ from gpustream.config.notices import Notice
 
 # Wide enough for misspelt and invented names. The rest, secrets among them, is not kept.
 _MATTERS = re.compile(r"(?i)^(TF|OMP|KMP|MKL|XLA|TENSORFLOW)_|CUDA|NVIDIA|GPU")
+#: The names that show a TensorFlow process. Terraform's variables begin with TF_ too.
+TENSORFLOWS = re.compile(
+    r"TF_(?!VAR_)[A-Z_]{0,40}?(?:GPU|CUD|THREAD|MEM|GROWTH|DEVICE|CPP_|XLA|ONEDNN|DETERMINISTIC)"
+    r"[A-Z_]{0,60}"
+)
 
 
 def known_variables(values: Mapping[str, str | None]) -> tuple[dict[str, str], list[Notice]]:

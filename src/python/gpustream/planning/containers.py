@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 def granted(request: GpuRequest | None, host: Host, findings: Findings) -> Host:
     """`host` with the GPUs that the container gets. The file does not say which, so the first."""
+    if request and request.is_cpu_build:
+        fix = "To use a GPU, take a tag that ends in -gpu."
+        findings.add("cpu-image", "", f"{request.field} is built for CPUs and sees no GPU.", fix)
+        if request.count:
+            message = "The file asks for a GPU or sets GPU options, which this image cannot use."
+            findings.add("gpu-missing", "", message, fix)
+        return dataclasses.replace(host, gpus=())
     if request is None or host.gpus is None:
         return host
     gpus = host.gpus
@@ -44,11 +51,11 @@ def granted(request: GpuRequest | None, host: Host, findings: Findings) -> Host:
             findings.add("gpus-assumed", request.field, message, fix)
             return host
         return dataclasses.replace(host, gpus=instances[:1])  # all that one process can use
-    if request.count > len(gpus):
-        asked = f"GPU {request.count - 1}" if request.is_by_index else counted(request.count, "GPU")
+    if (needed := request.count + request.others_in_pod) > len(gpus):
+        asked = f"GPU {needed - 1}" if request.is_by_index else counted(needed, "GPU")
         message = (
-            f"The container asks for {asked} and the host has {counted(len(gpus), 'GPU')}, so it "
-            "does not start there."
+            f"The {'pod' if request.others_in_pod else 'container'} asks for {asked} and the host "
+            f"has {counted(len(gpus), 'GPU')}, so it does not start there."
         )
         fix = "Describe all of the host's GPUs, as with --gpu t4,t4, or ask for fewer."
         findings.add("gpu-missing", request.field, message, fix)

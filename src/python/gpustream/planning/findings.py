@@ -13,7 +13,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 _CODES_BY_SEVERITY: Mapping[Severity, str] = {
     "error": """
         allocator-unknown  device-filter-invalid  entry-count-mismatch  fraction-invalid
-        fraction-with-virtual-devices  gpu-missing  host-unavailable  label-repeated
+        fraction-with-virtual-devices  gpu-missing  gpu-shared  host-unavailable  label-repeated
         limit-in-bytes  limit-invalid  limits-exceed-gpu  no-cpu-device  no-memory-left
         ordinal-count-mismatch  priority-count-mismatch  priority-out-of-range  session-refused
         setting-rejected  sms-device-unknown  sms-exceed-gpu  sms-unsupported
@@ -28,9 +28,9 @@ _CODES_BY_SEVERITY: Mapping[Severity, str] = {
         sms-may-not-fit  value-ignored  variable-malformed  variable-misspelt
     """,
     "note": """
-        checks-skipped  cpu-only  empty-config  fewer-gpus-than-asked  fraction-serving-flag
-        gpu-shared  gpus-assumed  gpus-unchecked  headroom-low  limit-truncated  mps-limit
-        not-acted-on  setting-inherited  setting-unused  shares-scaled  sms-near-limit
+        checks-skipped  cpu-image  cpu-only  empty-config  fewer-gpus-than-asked
+        fraction-serving-flag  gpus-assumed  gpus-unchecked  headroom-low  limit-truncated
+        mps-limit  not-acted-on  setting-inherited  setting-unused  shares-scaled  sms-near-limit
         sms-rounded  threads-serving-flag  unified-memory  variable-unknown
     """,
 }

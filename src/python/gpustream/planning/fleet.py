@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from gpustream._util.sizes import format_size
 from gpustream._util.unreadable import Unreadable
 from gpustream._util.wording import counted
 from gpustream.config.notices import Fails, Found, ReadConfig
 from gpustream.errors import Error, InputError
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.model import Host, Plan
-from gpustream.planning.planner import host_of, plan_config
+from gpustream.planning.planner import host_of, plan_config, with_lines
+from gpustream.planning.sharing import Sharing
 from gpustream.planning.visibility import shown_gpus
 
 #: Each host by its name, or why it could not be described. A lone host's name is empty.
@@ -43,10 +43,7 @@ def check_all(
     source = reads[0].source
     titles = [read.title if isinstance(read, ReadConfig) else source for read in reads]
     uses = Counter(titles)
-    by_host = {
-        name: _with_sharing([_check(read, host, sms) for read in reads], reads, host)
-        for name, host in hosts.items()
-    }
+    by_host = {name: _check_each(reads, host, sms) for name, host in hosts.items()}
     for index, (read, title) in enumerate(zip(reads, titles, strict=True)):
         known = read if isinstance(read, ReadConfig) else None
         is_vague = len(reads) > 1 and (title == source or uses[title] > 1)
@@ -83,41 +80,16 @@ def _check(read: Found, host: Host | Error, sms: Mapping[str, int] | None) -> _C
     return dataclasses.replace(plan, findings=findings), None
 
 
-def _with_sharing(
-    checked: list[_Checked], reads: Sequence[Found], host: Host | Error
+def _check_each(
+    reads: Sequence[Found], host: Host | Error, sms: Mapping[str, int] | None
 ) -> list[_Checked]:
-    """Each server is planned on idle cards, so say where a file's servers cannot all run."""
-    if not isinstance(host, Host) or not host.gpus:
-        return checked
-    taken: dict[int, Counter[int]] = {}  # bytes, by card and then by server
-    for index, (read, (plan, _)) in enumerate(zip(reads, checked, strict=True)):
-        if isinstance(read, ReadConfig) and _may_share(read):
-            shown = shown_gpus(host_of(read, host, Findings()), Findings())
-            for device in (d for d in plan.devices if not d.grow and 0 <= d.gpu < len(shown)):
-                sizes = taken.setdefault(shown[device.gpu], Counter())
-                sizes[index] += device.memory_limit_bytes or 0
-    told: set[int] = set()
-    for card, sizes in taken.items():
-        if len(sizes) < 2 or sizes.total() <= (free := host.gpus[card].free_bytes):
-            continue
-        message = (
-            f"This was checked alone. The {len(sizes)} servers of this file that use GPU {card} "
-            f"take {format_size(sizes.total())} together, and it has {format_size(free)} free."
-        )
-        fix = "If they run at once, lower their fractions or give each a card of its own."
-        for index in sizes.keys() - told:
-            plan, error = checked[index]
-            note = Finding("gpu-shared", "note", "", message, fix, reads[index].line)
-            checked[index] = dataclasses.replace(plan, findings=(*plan.findings, note)), error
-        told |= sizes.keys()
+    checked = [_check(read, host, sms) for read in reads]
+    sharing = Sharing(host) if isinstance(host, Host) else None
+    for index, (read, (plan, error)) in enumerate(zip(reads, checked, strict=True)):
+        if sharing and isinstance(read, ReadConfig):
+            findings = (*plan.findings, *with_lines(sharing.findings(read), read))
+            checked[index] = dataclasses.replace(plan, findings=findings), error
     return checked
-
-
-def _may_share(read: ReadConfig) -> bool:
-    """Kubernetes gives each container GPUs of its own."""
-    request = read.gpu_request
-    has_none_or_its_own = request and (not request.count or request.field.startswith("nvidia.com"))
-    return read.form in ("serving-flags", "triton-flags") and not has_none_or_its_own
 
 
 def _unchecked(plan: Plan, host: Host) -> Iterator[Finding]:

@@ -79,6 +79,8 @@ def plan_config(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = No
     else:
         made = plan_for_slices(read.slices, host, sms)
     findings = by_severity((*of_container.by_severity(), *made.findings))
+    if of_container.has("cpu-image"):  # then the host is not to blame
+        findings = tuple(each for each in findings if each.code not in ("no-gpu", "cpu-only"))
     made = dataclasses.replace(made, findings=with_lines(findings, read))
     object.__setattr__(made, "_graph_options", read.config.graph_options.SerializeToString())
     return made
@@ -156,7 +158,8 @@ def on_host(read: ReadConfig, host: Host) -> ReadConfig:
 
 def reading_findings(read: ReadConfig) -> list[Finding]:
     found = [Finding(n.code, n.severity, n.field, str(n), n.fix, n.line) for n in read.notices]
-    if _is_file(read) and not read.config.ListFields() and not (read.env or read.on_host):
+    is_empty = not (read.config.ListFields() or read.env or read.on_host)
+    if is_empty and _is_file(read) and read.form != "variables":
         message = "The file sets nothing, so TensorFlow's defaults apply."
         fix = "If that is not meant, check the step that wrote the file."
         if read.form == "serving-flags":

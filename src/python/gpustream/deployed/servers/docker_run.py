@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import posixpath
 import re
+from dataclasses import replace
 
-from gpustream._util.unreadable import Unreadable
+from gpustream.config.notices import Fails
 from gpustream.deployed.servers import gpu_requests
 from gpustream.deployed.servers.launch import (
     MASK,
@@ -33,9 +34,10 @@ def read_container(engine: str, launch: Launch) -> Launch | None:
     if verb is None:
         return None
     words = iter(launch.words[verb + 1 :])
-    inside = Launch([], launch.line, place=launch.place, notices=launch.notices)
+    inside = replace(launch, words=[], env={}, files={}, image="", is_in_shell=False)
     is_made_elsewhere = bool({"exec", "compose", "docker-compose"} & {engine, *texts[: verb + 1]})
     inside.asks_for_gpus, options = None if is_made_elsewhere else engine == "nvidia-docker", []
+    inside.is_elsewhere |= is_made_elsewhere or bool({"-H", "--context"} & {*texts[:verb]})
     if engine == "nvidia-docker" and "NV_GPU" in launch.env:
         inside.env[MASK] = launch.env["NV_GPU"]
     for word in words:
@@ -43,7 +45,7 @@ def read_container(engine: str, launch: Launch) -> Launch | None:
             if inside.notices == launch.notices:
                 cause = "goes to docker, since it stands before the image"
                 cause = f"{word.text.partition('=')[0]} {cause}"
-                raise Unreadable("flag-before-image", cause, word.line)
+                raise Fails("flag-before-image", cause, word.line)
             inside.image = "?"  # one of the variables before it was the image
             inside.words.append(word)
             break
@@ -56,13 +58,16 @@ def read_container(engine: str, launch: Launch) -> Launch | None:
         elif not word.text.startswith("-"):
             inside.image = word.text
             break
-        elif not _SWITCH.fullmatch(word.text.partition("=")[0]):
+        elif _SWITCH.fullmatch(word.text.partition("=")[0]):
+            options.append((word.text, word))
+        else:
             is_long = word.text.startswith("--")
             name, _, value = word.marked.partition("=")
             if not is_long:
                 cluster = re.match(r"-[ditTPq]*(.?)=?(.*)", word.marked, re.DOTALL)
                 assert cluster is not None
                 name, value = f"-{cluster[1]}", cluster[2]
+                options += [("-d", word)] if re.match(r"-[itTPq]*d", word.text) else []
             given = Word(value, word.line) if value else next(words, Word("", word.line))
             options.append((name, given))
     for name, given in sorted(options, key=lambda option: option[0] == "--gpus"):
@@ -71,7 +76,8 @@ def read_container(engine: str, launch: Launch) -> Launch | None:
         effect = "so its own variables and GPUs were not checked"
         inside.notices += (value_unknown(f"container {inside.image}", effect),)
         inside.image = "?"
-    inside.words += words
+    has_entry_point = inside.words or any(name == "--entrypoint" for name, _ in options)
+    inside.set_command(inside.words if has_entry_point else None, words)
     return inside
 
 
@@ -88,6 +94,11 @@ def _apply_option(name: str, word: Word, outside: Launch, inside: Launch) -> Non
         inside.words = [word] if word.text else []
     elif name == "--name":
         inside.place = f"container {word.text}"
+        inside.claims |= {word.marked}
+    elif name in ("-p", "--publish") and ":" in word.text:
+        inside.claims |= {f":{word.marked.rpartition(':')[0]}"}
+    elif re.fullmatch(r"-\w*d\w*|--detach(=true)?", name):
+        inside.job = object()
     elif name == "--gpus":
         gpu_requests.ask_with_gpus_option(inside, word)
     elif name in ("--runtime", "--device") and "nvidia" in word.text:

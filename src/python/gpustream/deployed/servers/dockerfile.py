@@ -10,21 +10,22 @@ from copy import copy
 from dataclasses import dataclass, field
 
 from gpustream._util.unreadable import Unreadable
-from gpustream.config.notices import Fails, Found, NoConfig, Notice
+from gpustream.config.notices import Fails, Found, Notice
 from gpustream.deployed.parts import Part, TextReader
-from gpustream.deployed.servers.commands import configs_in_files, read_launch
+from gpustream.deployed.servers.images import SERVING_ENTRY
 from gpustream.deployed.servers.launch import (
     SERVERS,
     SETTING_FLAG,
     Launch,
     Word,
     assumed,
+    no_config,
     unknown,
 )
+from gpustream.deployed.servers.processes import Processes
 from gpustream.deployed.servers.shell import Script
 from gpustream.deployed.servers.shell_syntax import Variables
 
-_SERVING_ENTRY = "tf_serving_entrypoint.sh"  # of TF Serving's image, and often replaced
 _MAX_VARIABLES = 1000
 _HEREDOC = re.compile(r"""<<-?["']?(\w+)["']?""")
 
@@ -35,7 +36,7 @@ class _Stage:
     line: int = 1
     env: dict[str, Word] = field(default_factory=dict)
     files: dict[str, Part] = field(default_factory=dict)
-    entrypoint: list[Word] = field(default_factory=list)
+    entrypoint: list[Word] | None = None
     command: list[Word] = field(default_factory=list)
     inherits_command: bool = True
 
@@ -46,7 +47,7 @@ def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
         if len(arguments) + len(stage.env) > _MAX_VARIABLES:
             cause = f"more variables than the limit of {_MAX_VARIABLES:,}"
             raise Unreadable("too-many-variables", cause, part.line)
-        variables = Variables(arguments | stage.env)
+        variables, has_heredoc = Variables(arguments | stage.env), "<<" in part.text
         if verb == "FROM":
             image, *rest = re.sub(r"--\S+", "", variables.expand(part.text)).split() or [""]
             stage = copy(stages.get(image, _Stage(Word(image, 0).text, part.line)))
@@ -66,33 +67,34 @@ def read_dockerfile(text: str, reader: TextReader) -> list[Found]:
             stage.command = [] if stage.inherits_command else stage.command
         elif verb == "CMD":
             stage.command, stage.line, stage.inherits_command = _command(part), part.line, False
-        elif verb in ("ADD", "COPY") and _SERVING_ENTRY in part.text and "<<" not in part.text:
-            stage.files[f"/usr/bin/{_SERVING_ENTRY}"] = Part("#! of another file", part.line)
-        elif verb in ("RUN", "COPY") and re.search(r">|<<", part.text):
+        elif verb in ("ADD", "COPY") and "tf_serving_entrypoint" in part.text and not has_heredoc:
+            stage.files[SERVING_ENTRY] = Part("#! of another file", part.line)
+        elif verb in ("RUN", "COPY") and (has_heredoc or ">" in part.text):
             if verb == "COPY":  # COPY <<EOF PATH
                 part.text = re.sub(r"^.*?(<<\S+) +", r"cat \1 >", part.text, count=1)
-            list(Script(Launch([], part.line, variables.values, stage.files)).launches(part))
-    if f"/usr/bin/{_SERVING_ENTRY}" in stage.files and not stage.entrypoint:
-        stage.entrypoint = [Word(f"/usr/bin/{_SERVING_ENTRY}", stage.line)]
-    # An entry point in shell form takes no arguments from CMD.
-    is_shell_form = stage.entrypoint[:1] == [Word("sh", 0)]
-    words = stage.entrypoint + stage.command * (not is_shell_form)
-    launch = Launch(words, stage.line, stage.env, stage.files, stage.image)
-    for word in stage.command * is_shell_form:
-        if flag := SETTING_FLAG.match(word.text):
-            message = "An ENTRYPOINT that is not a list ignores this CMD."
-            launch.notices += (
-                Notice("flag-ignored", message, "Write it as a list.", flag[0], word.line),
-            )
-    found = read_launch(launch, reader)
-    found += configs_in_files(stage.files, reader)
-    if not found:
-        raise NoConfig(
-            "no-server-in-dockerfile",
-            "no config was found: this Dockerfile starts neither TF Serving nor Triton itself; "
-            "check the script or the program that it starts",
-        )
-    return found
+            Script(Launch([], part.line, variables.values, stage.files), part)
+        if verb == "RUN" and re.search(r"(?i)cuda|tensorflow.gpu", part.text):
+            stage.image += "+cuda" * ("tensorflow/tensorflow" in stage.image)  # no CPU build now
+    processes = Processes(reader)
+    processes.start(_launch(stage))
+    processes.read_parts(stage.files.values())
+    if found := processes.results():
+        return found
+    raise no_config("Dockerfile")
+
+
+def _launch(stage: _Stage) -> Launch:
+    launch = Launch([], stage.line, stage.env, stage.files, stage.image)
+    if SERVING_ENTRY in stage.files and stage.entrypoint is None:
+        stage.entrypoint = [Word(SERVING_ENTRY, stage.line)]
+    if stage.entrypoint and stage.entrypoint[0] == Word("sh", 0):
+        for word in stage.command:
+            for flag in SETTING_FLAG.findall(word.text):
+                message = "An ENTRYPOINT that is not a list ignores this CMD."
+                launch.note(Notice("limit-lost", message, "Write it as a list.", flag), word.line)
+        stage.command = []
+    launch.set_command(stage.entrypoint, stage.command)
+    return launch
 
 
 def _instructions(text: str) -> Iterator[tuple[str, Part]]:

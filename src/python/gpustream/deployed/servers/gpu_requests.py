@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gpustream._util.wording import excerpt
 from gpustream.config.notices import Fails, GpuRequest, Notice
@@ -37,6 +38,15 @@ def ask_kubernetes(launch: Launch, resources: Mapping[str, Word]) -> None:
             "up. The plan follows the limit."
         )
         launch.note(Notice("value-unknown", message, "Remove it.", MASK), mask.line)
+
+
+def add_up_pod(containers: list[Launch]) -> None:
+    """A pod's containers start on one host, and no two of them get the same whole GPU."""
+    asks = [(each, each.gpu_request) for each in containers if each.gpu_request]
+    total = sum(request.count for _, request in asks if request.field == "nvidia.com/gpu")
+    for launch, request in asks:
+        if request.field == "nvidia.com/gpu":
+            launch.gpu_request = replace(request, others_in_pod=total - request.count)
 
 
 def ask_docker(launch: Launch, field: str, count: Word | None, ids: Word | None) -> None:

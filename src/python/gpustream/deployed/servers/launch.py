@@ -10,17 +10,19 @@ import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gpustream._util.unreadable import Unreadable
 from gpustream._util.wording import excerpt
 from gpustream.config.field_lines import FieldLines
-from gpustream.config.notices import GpuRequest, Notice, ReadConfig
+from gpustream.config.notices import GpuRequest, NoConfig, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
 from gpustream.deployed.parts import Part
+from gpustream.deployed.servers import images
 from gpustream.deployed.variables import known_variables, value_unknown
 
 MASK = "NVIDIA_VISIBLE_DEVICES"
+MASKS = (MASK, "CUDA_VISIBLE_DEVICES")
 TRITON = ("tritonserver", "trtserver")
 SERVERS = ("tensorflow_model_server", "tf_serving_entrypoint.sh", *TRITON)
 SETTING_FLAG = re.compile(
@@ -30,7 +32,19 @@ SETTING_FLAG = re.compile(
 
 # Characters for private use, which no script holds.
 _UNKNOWN, _DECISIVE, _ASSUMED, _END = "\ue000", "\ue001", "\ue002", "\ue003"
-_MARK = re.compile(f"([{_UNKNOWN}{_DECISIVE}{_ASSUMED}])([^{_END}]*){_END}")
+_MARK = re.compile(f"([{_UNKNOWN}{_DECISIVE}{_ASSUMED}])([^{_END}]*){_END}+")
+_AS_WRITTEN = "It is read with the file's own value, which the shell or a sourced file may replace."
+
+#: Which way each choice must go for a command to run, such as the arm of an `if`.
+Branch: TypeAlias = dict[object, object]
+
+
+def no_config(kind: str) -> NoConfig:
+    cause = (
+        f"no config was found: this {kind} starts neither TF Serving nor Triton itself, and gives "
+        "no process a variable of TensorFlow's"
+    )
+    return NoConfig(f"no-server-in-{kind.lower()}", cause)
 
 
 def unknown(written: str, *possible_values: str) -> str:
@@ -38,6 +52,11 @@ def unknown(written: str, *possible_values: str) -> str:
     is_decisive = any(_DECISIVE in each or SETTING_FLAG.search(each) for each in possible_values)
     name = re.sub(r"[^\w.:/-]+", "_", written).strip("_")[:40] or "@"
     return f"{_DECISIVE if is_decisive else _UNKNOWN}{name}{_END}"
+
+
+def unknown_in_turn(name: str, turn: int, *possible_values: str) -> str:
+    """The mark for a loop's variable, which differs from turn to turn and is shown the same."""
+    return unknown(name, *possible_values) + _END * turn
 
 
 def assumed(name: str, default: str) -> str:
@@ -77,6 +96,18 @@ class Launch:
     places: tuple[tuple[str, int], ...] = ()  # the lines of the notices and of the request
     gpu_request: GpuRequest | None = None
     asks_for_gpus: bool | None = None  # None outside a container, or where the file does not tell
+    is_in_shell: bool = False  # a script runs it, so it does not go to the image's entry point
+    job: object = None  # set if it runs on while the file's next commands start
+    branch: Branch = field(default_factory=dict)
+    claims: frozenset[str] = frozenset()  # its container's name and published ports
+    is_repeated: bool = False  # by a loop with an unknown number of turns
+    is_elsewhere: bool = False  # on GPUs that are not known to be those of the other commands
+
+    def set_command(self, entry_point: list[Word] | None, arguments: Iterable[Word]) -> None:
+        """A container's command. With no entry point of its own, the image's stays."""
+        if entry_point is None:
+            entry_point = [Word(each, self.line) for each in images.entry_point(self.image)]
+        self.words = [*entry_point, *arguments]
 
     def note(self, notice: Notice, line: int) -> None:
         self.notices += (notice,)
@@ -86,8 +117,18 @@ class Launch:
         """`read` in this process, with its variables and its GPUs."""
         values = {name: w.text if is_known(w.marked) else None for name, w in self.env.items()}
         env, notices = known_variables(values)
+        notices += (
+            Notice("value-unknown", _AS_WRITTEN, "Check other values too.", name)
+            for name in env
+            if _ASSUMED in self.env[name].marked
+        )
         request, mask = self.gpu_request, env.get(MASK, "")
-        if self.asks_for_gpus is False and MASK not in self.env:
+        if images.is_cpu_build(self.image):
+            sets_options = read.config.gpu_options.ByteSize() or "TF_FORCE_GPU_ALLOW_GROWTH" in env
+            count = int(bool(self.asks_for_gpus or sets_options))
+            request = GpuRequest(excerpt(self.image, 120), count, is_cpu_build=True)
+            env = {name: value for name, value in env.items() if name not in MASKS}
+        elif self.asks_for_gpus is False and MASK not in self.env:
             request = GpuRequest("", 0)
         elif self.asks_for_gpus and re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", mask):
             request = GpuRequest(MASK, max(map(int, mask.split(","))) + 1, is_by_index=True)
@@ -164,7 +205,9 @@ class Settings:
         self.places.append((path, word.line if word else self.launch.line))
 
     def ignored(self, word: Word, name: str, message: str, fix: str) -> None:
-        self.notices.append(Notice("flag-ignored", message, fix, name))
+        """It is an error if the server then runs without its limit."""
+        code = "limit-lost" if "fraction" in f"{name} {fix}" else "flag-ignored"
+        self.notices.append(Notice(code, message, fix, name))
         self.places.append((name, word.line))
 
     def check_open_arguments(self, words: Iterable[Word]) -> None:

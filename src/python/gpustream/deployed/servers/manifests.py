@@ -11,16 +11,17 @@ from dataclasses import replace
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.field_lines import FieldLines
 from gpustream.config.formats.named_fields import read_dict
-from gpustream.config.notices import Found, NoConfig
-from gpustream.deployed.parts import Part, TextReader, configs_in
+from gpustream.config.notices import Found
+from gpustream.deployed.parts import Part, TextReader
 from gpustream.deployed.servers import gpu_requests
-from gpustream.deployed.servers.commands import configs_in_process, read_launch
-from gpustream.deployed.servers.launch import SETTING_FLAG, Launch, Word, unknown
+from gpustream.deployed.servers.launch import SETTING_FLAG, Launch, Word, no_config, shown, unknown
+from gpustream.deployed.servers.processes import Processes
 from gpustream.deployed.servers.shell_syntax import Variables
 from gpustream.deployed.servers.yaml_nodes import Node, load_documents
-from gpustream.deployed.variables import value_unknown
+from gpustream.deployed.variables import TENSORFLOWS, value_unknown
 
 _MAX_SESSION_ARGUMENTS = 10_000
+_MAX_REPLICAS = 64
 _NOT_CHECKED = "so its variables were not checked"
 
 _ConfigMaps = dict[tuple[str, str], dict[str, Part]]  # by namespace and name, and then by key
@@ -36,76 +37,77 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
     objects = [item for each in documents for item in each["items"].items() or [each]]
     maps = {_identity(each): _entries(each) for each in objects if each["kind"].text == "ConfigMap"}
     parts = [part for entries in maps.values() for part in entries.values()]
-    found: list[Found] = []
-    with_gpus: list[Launch] = []
-    has_session_arguments = "tf_session_args" in text
+    processes, with_gpus = Processes(reader), list[Launch]()
     for each in objects:
         inline = {name: node["content"] for name, node in each["configs"].pairs().items()}
         configs = {name: node.part(f"config {name}") for name, node in inline.items() if node}
         parts += configs.values()
-        services = each["services"].pairs()
-        launches = [(node, _service(name, node, configs)) for name, node in services.items()]
-        launches = launches or list(_containers(each, maps))
         parts += (node.part(f"Secret, key {k}") for k, node in each["stringData"].pairs().items())
-        found += () if launches else _flags_outside_containers(each)
+        launches = list(_services(each, configs)) or list(_containers(each, maps))
         for node, launch in launches:
             scripts = (node[key].part() for key in ("source", "script") if node[key].text)
-            found += configs_in_process(scripts, launch, reader)  # as in Argo and Tekton
-            results = read_launch(launch, reader)
-            found += (results and _stray_flags(node, launch)) or results
+            processes.read_parts(scripts, launch)  # as in Argo and Tekton
+            processes.start(launch)
             parts += (part for part in launch.files.values() if part not in parts)
             with_gpus += [launch] if launch.asks_for_gpus is not False else []
-        nodes = each.descendants() if has_session_arguments else ()
+        processes.found += _stray_flags(each, [launch for _, launch in launches])
+        nodes = each.descendants() if "tf_session_args" in text else ()
         arguments = (node["tf_session_args"] for node in nodes)
-        found += (_session_arguments(node) for node in arguments if node)
+        processes.found += (_session_arguments(node) for node in arguments if node)
     # A mounted file, such as a program or a config.pbtxt, is for each container's own GPUs.
     mounts = [(each, [p for p in each.files.values() if not p.is_read]) for each in with_gpus]
     for launch, unread in mounts:
         for part in unread:
             place = ", ".join(filter(None, (launch.place, part.place)))
-            found += configs_in_process([replace(part, place=place, is_read=False)], launch, reader)
+            processes.read_parts([replace(part, place=place, is_read=False)], launch)
             part.is_read = True
-    found += configs_in(parts, reader)
-    if not found and any(each["kind"] or each["services"] for each in objects):
-        flag = SETTING_FLAG.search(re.sub(r"(?m)^\s*#.*", "", text))
-        raise NoConfig(
-            "no-server-in-manifest",
-            f"no config was found: {flag[0]} is not among a container's arguments"
-            if flag
-            else "no config was found: no container of this manifest starts TF Serving or Triton, "
-            "and no ConfigMap holds a config",
-        )
+    processes.read_parts(parts)
+    if not processes.results():  # a workflow, a chart's values or a ConfigMap may set variables
+        for node in (node for each in objects for node in each.descendants()):
+            if any(map(TENSORFLOWS.match, env := _environment(node))):
+                processes.start(Launch([], node.line, env, place=f"at line {node.line}"))
+    if not (found := processes.results()) and any(e["kind"] or e["services"] for e in objects):
+        raise no_config("manifest")
     return found
 
 
-def _stray_flags(container: Node, launch: Launch) -> list[Found]:
-    """A refusal for a setting that stands in a server's container but not in its command."""
-    texts = [word.text for word in launch.words] + [part.text for part in launch.files.values()]
-    command = " ".join(texts)
-    command += " ".join(word.text for name, word in launch.env.items() if name in command)
-    written = list(launch.env.values())
-    for key, value in container.pairs().items():
-        if key.lower().endswith(("args", "flags", "arguments")):
-            written += (item.word for item in value.items() or [value] if item.text)
-    for word in written:
-        if (flag := SETTING_FLAG.search(word.text)) and flag[0] not in command:
-            cause = "is not in the container's command or its list of arguments"
-            return [Unreadable("flag-outside-command", f"{flag[0]} {cause}", word.line)]
-    return []
+def _stray_flags(resource: Node, launches: list[Launch]) -> Iterator[Found]:
+    """A refusal for a flag that reaches no command, as in a patch or in a chart's values."""
+    if resource["kind"].text in ("ConfigMap", "Secret", "CustomResourceDefinition"):
+        return
+    commands = ""
+    for launch in launches:
+        texts = [word.text for word in launch.words] + [part.text for part in launch.files.values()]
+        command = " ".join(texts)
+        commands += command + " ".join(w.text for name, w in launch.env.items() if name in command)
+    for holder in resource.descendants() if launches or resource["kind"] else ():
+        values = (node for key, node in holder.pairs().items() if key not in ("source", "script"))
+        for node in (*holder.items(), *values):
+            if (flag := SETTING_FLAG.search(node.text)) and flag[0] not in commands:
+                cause = f"{flag[0]} is not among a container's arguments"
+                yield Unreadable("flag-outside-command", cause, node.part().line_of(flag[0]))
 
 
-def _flags_outside_containers(resource: Node) -> Iterator[Found]:
-    """As in a patch or a chart's values, which reach a container only once they are applied."""
-    if resource["kind"].text not in ("", "ConfigMap", "Secret", "CustomResourceDefinition"):
-        holders = resource.descendants()
-        for node in (node for each in holders for node in (*each.items(), *each.pairs().values())):
-            if flag := SETTING_FLAG.search(node.text):
-                line = node.part().line_of(flag[0])
-                yield Unreadable(
-                    "flag-outside-container",
-                    f"{flag[0]} is not among a container's arguments",
-                    line,
-                )
+def _environment(node: Node) -> dict[str, Word]:
+    """Variables as a mapping, or as a list of NAME=VALUE or of entries with a name and a value."""
+    env = {}
+    for item in node.items():
+        name, equals, value = item.text.partition("=")
+        if entry := item["name"].text:
+            name, equals, value = entry, item["value"].text, item["value"].text
+        env[name] = Word(_filled(value) if equals else unknown(name), item.line)
+    for name, item in node.pairs().items():
+        is_boolean = item.text in ("True", "TRUE", "False", "FALSE") and not item.raw.style
+        value = item.text.lower() if is_boolean else _filled(item.text)
+        env[name] = Word(
+            value if item.text or item.raw.tag.endswith(":str") else unknown(name), item.line
+        )
+    return env
+
+
+def _replicas(count: Node) -> range:
+    is_known = re.fullmatch(r"[0-9]{1,9}", text := shown(_filled(count.text)))
+    return range(min(int(text), _MAX_REPLICAS) or 1 if is_known else 1)
 
 
 def _identity(resource: Node) -> tuple[str, str]:
@@ -126,6 +128,8 @@ def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[tuple[Node, Launc
     visible |= {key[1]: each for key, each in maps.items() if key[0] == namespace}
     nodes = list(resource.descendants())
     volumes = {each["name"].text: each for node in nodes for each in node["volumes"].items()}
+    pod_of = {id(each.raw): node for node in nodes for each in node["containers"].items()}
+    launches = []
     for node in nodes:
         fields = node.pairs()
         if not (fields.keys() & {"image", "args"}) or "exec" in fields:
@@ -135,14 +139,28 @@ def _containers(resource: Node, maps: _ConfigMaps) -> Iterator[tuple[Node, Launc
         launch = Launch([], node.line, image=node["image"].text or "?")
         launch.place = ", ".join(filter(None, (owner, container)))
         _add_variables(launch, node, visible)
-        for word in (*node["command"].items(), *node["args"].items()):
-            launch.words.append(_with_references(word.word, launch.env))
+        command, arguments = (
+            [_with_references(each.word, launch.env) for each in node[key].items()]
+            for key in ("command", "args")
+        )
+        launch.set_command(command or None, arguments)
         resources = node["resources"]
         amounts = resources["requests"].pairs() | resources["limits"].pairs() | resources.pairs()
         gpu_requests.ask_kubernetes(launch, {key: each.word for key, each in amounts.items()})
         for mount in node["volumeMounts"].items():
             launch.files |= _mounted(mount, volumes.get(mount["name"].text, Node()), visible)
-        yield node, launch
+        launches.append((node, launch, pod_of.get(id(node.raw))))
+    pods = {pod: [each for _, each, its in launches if its is pod] for _, _, pod in launches if pod}
+    for containers in pods.values():
+        gpu_requests.add_up_pod(containers)
+    for node, launch, pod in launches:
+        # Pods may land on one host, and each container with GPUs of its own has them to itself.
+        field = launch.gpu_request.field if launch.gpu_request else ""
+        if pod is None or (launch.asks_for_gpus and not field.endswith(".shared")):
+            yield node, replace(launch, branch={"GPUs": node})
+            continue
+        for replica in _replicas(resource["spec"]["replicas"]):
+            yield node, replace(launch, job=object(), branch={"GPUs": None, (pod, replica): None})
 
 
 def _add_variables(launch: Launch, container: Node, maps: dict[str, dict[str, Part]]) -> None:
@@ -194,19 +212,22 @@ def _mounted(mount: Node, volume: Node, maps: dict[str, dict[str, Part]]) -> dic
     return {posixpath.normpath(posixpath.join(folder, path)): part for path, part in files.items()}
 
 
+def _services(file: Node, configs: dict[str, Part]) -> Iterator[tuple[Node, Launch]]:
+    """Compose runs them all at once, apart from those of profiles that are not asked for."""
+    for name, service in file["services"].pairs().items():
+        launch = _service(name, service, configs)
+        if profiles := service["profiles"].items():
+            launch.branch = {"profile": profiles[0].text}
+        for _ in _replicas(service["deploy"]["replicas"] or service["scale"]):
+            yield service, replace(launch, job=object())
+
+
 def _service(name: str, service: Node, configs: dict[str, Part]) -> Launch:
     line = service.line if service else 1
-    launch = Launch([], line, place=f"service {name}")
-    launch.image = service["image"].text or "?"
-    launch.words = [*_compose_words(service["entrypoint"]), *_compose_words(service["command"])]
-    environment = service["environment"]
-    for item in environment.items():
-        variable, equals, value = item.text.partition("=")
-        launch.env[variable] = Word(_filled(value) if equals else unknown(variable), item.line)
-    for variable, node in environment.pairs().items():
-        is_boolean = node.text in ("True", "TRUE", "False", "FALSE") and not node.raw.style
-        value = node.text.lower() if is_boolean else _filled(node.text)
-        launch.env[variable] = Word(value if node else unknown(variable), node.line)
+    launch = Launch([], line, _environment(service["environment"]), place=f"service {name}")
+    launch.image = shown(_filled(service["image"].text)) or "?"
+    entry_point = _compose_words(service["entrypoint"]) if service["entrypoint"] else None
+    launch.set_command(entry_point, _compose_words(service["command"]))
     if service["env_file"]:
         launch.notices += (value_unknown("env_file", _NOT_CHECKED),)
     if service["extends"]:

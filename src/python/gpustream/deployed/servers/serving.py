@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from itertools import pairwise
 from operator import attrgetter
 
 from gpustream._util.unreadable import Unreadable
@@ -19,7 +20,7 @@ _BOTH = "--tensorflow_session_parallelism"
 _SESSION_FILE = "--tensorflow_session_config_file"
 _PLATFORM_FILE = "--platform_config_file"
 FLAGS = (_FRACTION, _INTRA, _INTER, _BOTH, _SESSION_FILE, _PLATFORM_FILE)
-_CPU_IMAGE = re.compile(r"^(docker\.io/)?tensorflow/serving(:(latest|nightly|[0-9.]+))?$")
+_COMMAND = re.compile(rf"tensorflow_model_server|\.sh\b|{'|'.join(FLAGS)}")
 _FLAG_INSIDE = re.compile(rf"\s({'|'.join(FLAGS)})")
 
 
@@ -27,9 +28,6 @@ def read_flags(launch: Launch, reader: TextReader) -> ReadConfig:
     settings = Settings(launch)
     settings.check_open_arguments(launch.words)
     flags = _given(settings)
-    if _CPU_IMAGE.search(launch.image) and launch.asks_for_gpus:
-        message = f"{excerpt(launch.image)} is built for CPUs, so it uses none of the planned GPUs."
-        settings.notices.append(Notice("cpu-image", message, "Use a tag that ends in -gpu."))
     if _load(settings, flags, _PLATFORM_FILE, "serving", reader):
         for name in (name for name in flags if name != _PLATFORM_FILE):
             message = f"TF Serving ignores it beside {_PLATFORM_FILE}."
@@ -63,13 +61,15 @@ def read_flags(launch: Launch, reader: TextReader) -> ReadConfig:
 def _given(settings: Settings) -> dict[str, Word]:
     """The value of each flag. Serving prints an argument that it does not know, and runs on."""
     flags = {}
-    for word in settings.launch.words:
+    for before, word in pairwise([Word("", 0), *settings.launch.words]):
         if word.text == "--":
             break
         name, equals, value = word.marked.partition("=")
         name = shown(name)
         if name in FLAGS and equals:
             flags[name] = Word(value, word.line)
+        elif before.text == "-c" and _COMMAND.search(word.text):
+            _swallowed(settings, word)
         elif inside := _FLAG_INSIDE.search(word.text):
             message = "It is inside another argument, so TF Serving never sees it."
             settings.ignored(word, inside[1], message, "Give each flag as an argument of its own.")
@@ -79,6 +79,21 @@ def _given(settings: Settings) -> dict[str, Word]:
     return flags
 
 
+def _swallowed(settings: Settings, command: Word) -> None:
+    """A shell's command that has become an argument of the server."""
+    message = (
+        "The image's ENTRYPOINT stays and starts TF Serving. That gets this whole command as one "
+        "argument, and ignores it."
+    )
+    fix = "Replace the entry point, or give only the flags, each as an item of a list."
+    lost = _FLAG_INSIDE.findall(command.text)
+    for name in lost or [excerpt(command.text)]:
+        settings.notices.append(
+            Notice("limit-lost" if lost else "flag-ignored", message, fix, name)
+        )
+        settings.places.append((name, command.line))
+
+
 def _overwrite(
     settings: Settings, path: str, value: float, flags: dict[str, Word], name: str
 ) -> None:
@@ -86,7 +101,8 @@ def _overwrite(
     if in_file and abs(in_file - value) > 1e-6:
         message = f"TF Serving overwrites the session file's {in_file:g} with {value:g}."
         fix = f"Pass {name}={in_file:g}, or use a platform config."
-        settings.notices.append(Notice("flag-overwrites-file", message, fix, path))
+        code = "limit-lost" if name == _FRACTION and not value else "flag-overwrites-file"
+        settings.notices.append(Notice(code, message, fix, path))
     if name in flags or not in_file:
         settings.set(path, value, flags.get(name))
     else:

@@ -9,18 +9,26 @@ from __future__ import annotations
 import posixpath
 import re
 import shlex
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.deployed.parts import Part
-from gpustream.deployed.servers.launch import SETTING_FLAG, Launch, Word, is_known, unknown
-from gpustream.deployed.servers.shell_state import State, Values
+from gpustream.deployed.servers.launch import (
+    SETTING_FLAG,
+    Launch,
+    Word,
+    assumed,
+    is_known,
+    unknown,
+    unknown_in_turn,
+)
+from gpustream.deployed.servers.shell_state import Compound, State, Values, differing
 from gpustream.deployed.servers.shell_syntax import (
     COUNTED,
     FUNCTION,
     LOOPS,
+    MAX_TURNS,
     PIECE,
     UNSET,
     function_end,
@@ -34,12 +42,12 @@ _OPENERS = ("if", "case", "{", *LOOPS)
 _CLOSERS = ("fi", "done", "esac", "}")
 _KEYWORDS = (*_OPENERS, *_CLOSERS, "then", "else", "elif", "do", "!", "$")
 _CHAINS, _PIPES = ("&&", "||"), ("|", "|&")
+_CHOICES = ("if", "case", *_CHAINS)
 _DECLARERS = ("export", "local", "readonly", "declare", "typeset")
 _READERS = ("read", "getopts", "mapfile", "readarray", "let")
 _SUBSTITUTED = re.compile(rf'\A"?(\$\(|`)(?!echo|cat|printf|p?grep|ps)[^`]*?{SETTING_FLAG.pattern}')
 _IN_PLACE = re.compile(r"(?<!\S)(-[a-zA-Z]*i|--in-place)")
-_MAX_CALLED_CHARACTERS = 1 << 20
-_MAX_PASSES = 6
+_MAX_REPEATED_CHARACTERS = 1 << 20
 _MAX_IN_A_ROW = 64
 
 
@@ -51,82 +59,111 @@ def _split(written: str) -> list[str]:
 
 
 class Script(State):
-    """`launches()` gives each command with the variables that it would get."""
+    """`launches` has each command of the script, with the variables that it would get."""
 
-    def __init__(self, outer: Launch, arguments: Sequence[Word] | None = None) -> None:
+    def __init__(self, outer: Launch, part: Part, arguments: Sequence[Word] | None = None) -> None:
         super().__init__(outer.env)
-        self._outer, self._arguments = outer, arguments
-        self.files = outer.files
+        self._outer, self.files = outer, outer.files
         self._functions: dict[str, dict[str, Part]] = {}  # by name, and then by text
         self._defined: list[Part] = []
         self._running: list[Part] = []
-        self._called_characters = 0
+        self._repeated_characters = self._counted_turns = 0
         self.set_arguments(arguments)
         self.compounds[0].settled = self.values
-
-    def launches(self, part: Part) -> Iterator[Launch]:
-        """Trial passes learn what each loop changes, until they learn no more."""
-        for _ in range(_MAX_PASSES):
-            learnt = sum(map(len, self.turns.values()))
-            if re.search(r"\bdo\b", part.text):
-                trial = Script(replace(self._outer, files=dict(self.files)), self._arguments)
-                trial.turns = self.turns
-                deque(trial._with_uncalled(part), maxlen=0)
-            if learnt == sum(map(len, self.turns.values())):
-                return self._with_uncalled(part)
-        cause = "the script's loops change too much to follow"
-        raise Unreadable("too-many-steps", cause, part.line)
-
-    def _with_uncalled(self, part: Part) -> Iterator[Launch]:
-        """A function that nothing is seen to call is followed last, with unknown arguments."""
-        yield from self._launches(part)
+        self._run(part)
+        # A function that nothing is seen to call is followed last, with unknown arguments.
+        uncalled = Compound("if", part.line, self.values, self.values, self.values)
+        self.compounds.append(uncalled)
         while self._defined:
             if not (body := self._defined.pop()).is_read:
-                self.open("if", body.line)
-                yield from self._call(body, None, {})
-                self.close()
+                self._call(body, None, {})
+                self.end_branch()
 
-    def _launches(self, part: Part) -> Iterator[Launch]:
+    def _run(self, part: Part) -> None:
         depth, previous = len(self.compounds), ""
         for words, end in self._commands(part):
             if not words and end == "\n" and previous in (*_CHAINS, *_PIPES):
                 continue
-            before, kind = self.values, self.compounds[-1].kind
+            before, compound = self.values, self.compounds[-1]
             given, command = self._assignments(words)
             if not end:
                 self._keyword(words[0], depth)
-            elif kind in ("for", "select") and previous == kind and words:
-                possible = (word.marked for word in words)
-                self.assign(words[0].text, Word(unknown(words[0].text, *possible), words[0].line))
+            elif compound.kind in ("for", "select") and previous in (compound.kind, "again"):
+                self._start_turn(compound, words)
             elif not command:
                 for name, word in given.items():
                     self.assign(name, word)
-            elif end == ")" and kind == "case":
+            elif end == ")" and compound.kind == "case":
                 pass  # a pattern
             elif bodies := self._functions.get(command[0].text):
-                yield from self._call_any(list(bodies.values()), command[1:], given)
-            elif not self._builtin(command[0].marked, command[1:]):
-                env = self.environment() | given
-                yield replace(self._outer, words=command, line=command[0].line, env=env, image="")
+                self._call_any(list(bodies.values()), command[1:], given)
+            else:
+                self._builtin(command[0].marked, command[1:])
+                self._launch(command, given)
             if words and end and (end in _PIPES or previous in _PIPES):  # it ran in a subshell
                 self.values = before
             cannot_fail = bool(words) and (
                 words[0].text in ("cd", *_DECLARERS)
                 or (not command and all(is_known(word.marked) for word in words))
             )
-            if end != "&&" or not cannot_fail or kind in _CHAINS:
+            if end != "&&" or not cannot_fail or compound.kind in _CHAINS:
                 self._end_command(end, words[0].line if words else part.line)
             previous = end or words[0].text
         while len(self.compounds) > depth:
             self.close()
+
+    def _launch(self, words: list[Word], given: Values) -> None:
+        ways = {each: each.way for each in self.compounds if each.kind in _CHOICES}
+        launch = replace(self._outer, line=words[0].line, is_in_shell=True)
+        launch.words = words[:1] if words[0].text in (*_DECLARERS, *_READERS) else words
+        launch.env = self.environment() | given if given else self.environment()
+        launch.branch = launch.branch | ways
+        self.launches.append(launch)
+
+    def _start_turn(self, loop: Compound, header: list[Word]) -> None:
+        name, items = self.loop_of(header) if header else ("", None)
+        if not loop.way and items and self._counted_turns + len(items) <= MAX_TURNS:
+            self._counted_turns += len(items)
+            loop.items, loop.ways = items, None
+        if loop.items:
+            self.assign(name, loop.items[loop.way])
+        elif header:
+            mark = unknown_in_turn(name, loop.way, *(word.marked for word in header))
+            self.assign(name, Word(mark, header[0].line))
+
+    def _turns_again(self, loop: Compound, characters: int) -> bool:
+        """With an unknown number of turns, the second one stands for all the later ones."""
+        if loop.items:
+            if loop.ways:  # after `break` or `continue`
+                self.may_leave([loop])
+                self.values = loop.ways
+            loop.way += 1
+            is_again = loop.way < len(loop.items)
+        else:
+            self.end_branch()
+            is_again = loop.way < 2 or bool(differing(loop.before, self.values))
+            for launch in self.launches[loop.first_of_turn :]:
+                launch.is_repeated = True
+            if is_again and loop.way >= 2:
+                del self.launches[loop.first_of_turn :]
+        loop.before = loop.settled = self.values
+        loop.first_of_list = loop.first_of_turn = len(self.launches)
+        self._repeat(characters if is_again else 0, loop.line)
+        return is_again
+
+    def _repeat(self, characters: int, line: int) -> None:
+        self._repeated_characters += characters
+        if self._repeated_characters > _MAX_REPEATED_CHARACTERS:
+            cause = "the script has too many calls and loops to follow"
+            raise Unreadable("too-many-calls", cause, line)
 
     def _keyword(self, keyword: Word, depth: int) -> None:
         if keyword.text in _OPENERS:
             self.open(keyword.text, keyword.line)
         elif keyword.text in ("else", "elif"):
             self.end_branch()
-        elif keyword.text == "do":  # the loop ends here when its condition fails
-            self.may_leave(self.compounds[-1:])
+        elif keyword.text == "do" and not self.compounds[-1].items:
+            self.may_leave(self.compounds[-1:])  # the loop ends here when its condition fails
         elif keyword.text in _CLOSERS and len(self.compounds) > depth:
             self.close()
 
@@ -147,37 +184,37 @@ class Script(State):
                 self.close()
                 return
             if end == "&":
-                self.values = compound.settled
+                self.values, job = compound.settled, object()
+                for launch in self.launches[compound.first_of_list :]:
+                    launch.job = job if launch.job is self._outer.job else launch.job
             elif end.startswith(";") and end != ";":
                 self.end_branch()
-            compound.settled = self.values
+            compound.settled, compound.first_of_list = self.values, len(self.launches)
 
     def _define(self, name: str, body: Part) -> None:
         others = self._functions.get(name, {}) if len(self.compounds) > 1 else {}
         self._functions[name] = others | {body.text: body}
         self._defined.append(body)
 
-    def _call_any(self, bodies: list[Part], words: list[Word], given: Values) -> Iterator[Launch]:
+    def _call_any(self, bodies: list[Part], words: list[Word], given: Values) -> None:
         """There are several if branches define the function differently."""
         if len(bodies) == 1:
-            yield from self._call(bodies[0], words, given)
+            self._call(bodies[0], words, given)
             return
         self.open("if", bodies[0].line)
         for body in bodies:
-            yield from self._call(body, words, given)
+            self._call(body, words, given)
             self.end_branch()
         self.close()
 
-    def _call(self, body: Part, arguments: list[Word] | None, given: Values) -> Iterator[Launch]:
+    def _call(self, body: Part, arguments: list[Word] | None, given: Values) -> None:
         if body in self._running:
             return
-        self._called_characters += len(body.text) + 200
-        if self._called_characters > _MAX_CALLED_CHARACTERS:
-            raise Unreadable("too-many-calls", "the script has too many calls to follow", body.line)
+        self._repeat(len(body.text) + 200, body.line)
         body.is_read = True
         self._running.append(body)
         self.enter(body.line, arguments, given)
-        yield from self._launches(body)
+        self._run(body)
         self.close()
         self._running.pop()
 
@@ -190,6 +227,7 @@ class Script(State):
         words: list[Word] = []
         written, start, redirect, target, array = "", 1, "", "", None
         heredocs: list[tuple[re.Match[str], str]] = []
+        loops: dict[Compound, tuple[int, int]] = {}  # the offset and the line after each's keyword
         while piece := PIECE.match(text, offset):
             if not (words or written) and (head := FUNCTION.match(text, offset)):
                 line, end = line + head[0].count("\n"), function_end(text, head.end())
@@ -210,14 +248,22 @@ class Script(State):
                     start, written = start if written else line, written + self._quoted(piece[0])
             elif piece["arithmetic"]:
                 self.doubt(map("".join, COUNTED.findall(piece[0])))
-                words, written = [Word("((", part.line_in_file(line))], ""
+                words, written = [Word(self.expand(piece[0]), part.line_in_file(line))], ""
             elif not piece["continued"]:
                 new = [Word(each, part.line_in_file(start)) for each in _split(written)]
                 if new and redirect:
                     target = new.pop(0).text if redirect in (">", ">>") else target
                     new, redirect = [], ""
                 if new and not words and written in _KEYWORDS:
+                    loop = self.compounds[-1]
+                    is_done = written == "done" and loop in loops
+                    if is_done and self._turns_again(loop, offset - loops[loop][0]):
+                        (offset, line), written = loops[loop], ""
+                        yield [Word("again", 0)], ""
+                        continue
                     yield [new.pop()], ""
+                    if written in LOOPS:
+                        loops[self.compounds[-1]] = piece.start(), line
                 words += new
                 if piece[0] == "(" and written.endswith("="):
                     array = len(words)
@@ -279,7 +325,8 @@ class Script(State):
 
     def _keep(self, path: str, part: Part) -> None:
         path = posixpath.normpath(path)
-        if path in self.files:  # written twice, or added to: which text it ends with is not known
+        old = self.files.get(path)
+        if old and (old.line, old.text) != (part.line, part.text):  # so its text is not known
             self.files[f"{path}<<{part.line}"] = part
             self.files[f"{path}<<"] = self.files[path]
             part = Part(unknown(path), part.line)
@@ -313,8 +360,8 @@ class Script(State):
             if command == "export" or "x" in options:
                 self.export(name, is_on="n" not in options and "+" not in options)
 
-    def _builtin(self, command: str, words: list[Word]) -> bool:
-        """Applies what a command does to the script. True if it can start nothing."""
+    def _builtin(self, command: str, words: list[Word]) -> None:
+        """Apply what a command does to the script."""
         texts = [word.text for word in words]
         options = " ".join(texts)
         if command in _DECLARERS:
@@ -337,15 +384,16 @@ class Script(State):
         elif command == "set":
             if sign := re.search(r"(?<!\S)([-+])(\w*a|\w*o allexport)", options):
                 self.exports_all = sign[1] == "-"
-        else:
-            self._side_effects(command, texts, words)
-            return False
-        return True
-
-    def _side_effects(self, command: str, texts: list[str], words: list[Word]) -> None:
-        options = " ".join(texts)
-        if command in ("source", ".") and "activate" not in options:
-            self.doubt(n for n, w in self.values.items() if n.isidentifier() and is_known(w.marked))
+        elif command in ("source", ".") and "activate" not in options:
+            # Such a file mostly sets up paths, so the variables for the GPU are taken to stay.
+            known = {
+                n: w for n, w in self.values.items() if n.isidentifier() and is_known(w.marked)
+            }
+            kept = {n: w for n, w in known.items() if n.startswith(("TF_", "CUDA_", "NVIDIA_"))}
+            self.doubt(known)
+            self.values = self.values | {
+                n: w._replace(marked=assumed(n, w.text)) for n, w in kept.items() if w != UNSET
+            }
         elif command == "eval":
             for name in re.findall(r"(?<![\w-])([A-Za-z_]\w*)\+?=", options):
                 self.export(name)

@@ -12,9 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpustream._util.unreadable import Unreadable
-from gpustream.deployed.servers.launch import Word, is_known, unknown
+from gpustream.deployed.servers.launch import Launch, Word, is_known, unknown
 from gpustream.deployed.servers.shell_syntax import (
-    LOOPS,
     MAX_VALUE_CHARACTERS,
     UNSET,
     Variables,
@@ -28,7 +27,7 @@ _MAX_WORK = 2_000_000
 Values = dict[str, Word]
 
 
-@dataclass
+@dataclass(eq=False)
 class Compound:
     kind: str  # its keyword, "(", "&&", "||" or "call"
     line: int
@@ -36,16 +35,20 @@ class Compound:
     settled: Values  # before the present list of commands
     ways: Values | None  # what holds on all the ways to its end so far
     given: frozenset[str] = field(default_factory=frozenset)  # as in `NAME=1 function`
+    way: int = 0  # which of its branches this is, or which of a loop's turns
+    items: list[Word] | None = None  # what a `for` goes through, if that is known
+    first_of_list: int = 0  # the number of commands that came before the present list
+    first_of_turn: int = 0
 
 
 def either(one: Values | None, other: Values) -> Values:
     """What holds after one of two ways."""
     if one is None or one is other:
         return other
-    return other | {name: _doubted(name, other, one) for name in _differing(one, other)}
+    return other | {name: _doubted(name, other, one) for name in differing(one, other)}
 
 
-def _differing(one: Values, other: Values) -> list[str]:
+def differing(one: Values, other: Values) -> list[str]:
     pairs = {name: (one.get(name), other.get(name)) for name, _ in one.items() ^ other.items()}
     return [
         name
@@ -72,8 +75,7 @@ class State(Variables):
         super().__init__({**env, **{_EXPORT + name: _YES for name in env}})
         self.exports_all = False
         self.compounds = [Compound("", 0, self.values, self.values, None)]
-        #: What a loop's body leaves for its next turn, by the loop's line and depth.
-        self.turns: dict[tuple[int, int], Values] = {}
+        self.launches: list[Launch] = []
 
     @property
     def values(self) -> Values:
@@ -165,10 +167,9 @@ class State(Variables):
     def open(self, kind: str, line: int) -> None:
         if len(self.compounds) > _MAX_COMPOUNDS:
             raise Unreadable("too-deep", "compound commands and calls are nested too deeply", line)
-        if kind in LOOPS and (later := self.turns.get((line, len(self.compounds)))):
-            self.values = self.values | {n: _doubted(n, self.values, later) for n in later}
         ways = None if kind == "call" else self.values
         self.compounds.append(Compound(kind, line, self.values, self.values, ways))
+        self.compounds[-1].first_of_list = self.compounds[-1].first_of_turn = len(self.launches)
 
     def enter(self, line: int, arguments: Sequence[Word] | None, given: Values) -> None:
         self.open("call", line)
@@ -187,15 +188,13 @@ class State(Variables):
     def end_branch(self) -> None:
         compound = self.compounds[-1]
         self.values = compound.settled = compound.ways = either(compound.ways, self.values)
+        compound.way += 1
 
     def close(self) -> None:
         self.end_branch()
         prefix, compound = f"{len(self.calls())} ", self.compounds.pop()
         if compound.kind == "(":
             self.values = compound.before
-        elif compound.kind in LOOPS:
-            changed = {name: self.values[name] for name in _differing(compound.before, self.values)}
-            self.turns.setdefault((compound.line, len(self.compounds)), {}).update(changed)
         elif compound.kind == "call":
             now = self.values
             hidden = {key.removeprefix(prefix): now[key] for key in now if key.startswith(prefix)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from gpustream.deployed.servers.launch import Word, assumed, unknown
+from gpustream.deployed.servers.launch import Word, assumed, is_known, shown, unknown
 
 _EXPANSION = (
     r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{\{[^}]*\}\}|\$\{(?:[^{}]|\{[^{}]*\})*\}"
@@ -27,6 +27,8 @@ FUNCTION = re.compile(
 )
 # What arithmetic assigns to.
 COUNTED = re.compile(r"\b([A-Za-z_]\w*) ?(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)")
+_COUNTING = re.compile(r"\(\( *(\w+) *= *([0-9]{1,5}) *; *\1 *(<=?) *(\w+) *; *\1\+\+")
+MAX_TURNS = 256
 LOOPS = ("for", "while", "until", "select")
 MAX_VALUE_CHARACTERS = 1 << 16
 UNSET = Word("", -1)
@@ -47,6 +49,10 @@ class Variables:
         written = expansion.removesuffix("}")
         for before, after in COUNTED.findall(expansion) if expansion.startswith("$((") else ():
             self.values = self.values | {before or after: Word(unknown(before or after), 0)}
+        if (inner := re.fullmatch(r"(?:\$\(|`)seq (.*)[)`]", expansion)) and (
+            ends := re.fullmatch(r"(?:([0-9]{1,5}) +)?([0-9]{1,5}) *", shown(self.expand(inner[1])))
+        ):
+            return " ".join(_numbers(int(ends[1] or 1), int(ends[2])) or [unknown(expansion)])
         if not (parameter := _PARAMETER.fullmatch(written)):
             source = re.match(r"\$\{(\w+)", written)
             old = self.values.get(source[1]) if source else None
@@ -60,6 +66,25 @@ class Variables:
         if operator == "=":
             self.values = self.values | {name: Word(value, 0)}
         return value
+
+    def loop_of(self, header: list[Word]) -> tuple[str, list[Word] | None]:
+        """The variable of a `for`, and what it goes through if that is known."""
+        first, texts = header[0], list[str]()
+        if count := _COUNTING.match(first.text):
+            limit = shown(self.value_of(f"${count[4]}")) if count[4].isidentifier() else count[4]
+            if re.fullmatch(r"[0-9]{1,5}", limit):
+                texts = _numbers(int(count[2]), int(limit) - (count[3] == "<"))
+            return count[1], [Word(text, first.line) for text in texts] or None
+        for word in header[2:]:
+            ends = re.fullmatch(r"\{([0-9]{1,5})\.\.([0-9]{1,5})\}", word.text)
+            texts += (ends and _numbers(int(ends[1]), int(ends[2]))) or [word.marked]
+        is_open = any(not is_known(text) or re.search(r"[*?{]", text) for text in texts)
+        is_counted = 0 < len(texts) <= MAX_TURNS and not is_open
+        return first.text, [Word(text, first.line) for text in texts] if is_counted else None
+
+
+def _numbers(first: int, last: int) -> list[str]:
+    return [str(each) for each in range(first, last + 1)] if last - first < MAX_TURNS else []
 
 
 def heredoc_end(opening: re.Match[str], text: str, offset: int) -> re.Match[str]:

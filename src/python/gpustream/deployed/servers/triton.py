@@ -11,6 +11,7 @@ from gpustream._util.unreadable import Unreadable, line_at
 from gpustream._util.wording import counted, excerpt, nearest
 from gpustream.config.notices import Fails, Found, NoConfig, Notice, ReadConfig
 from gpustream.config.schema import ConfigProto
+from gpustream.deployed.servers import images
 from gpustream.deployed.servers.launch import Launch, Settings, Word
 
 _FRACTION, _SOFT = "gpu-memory-fraction", "allow-soft-placement"
@@ -22,6 +23,9 @@ _PARAMETERS = {
 }
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _FLAG = re.compile(rf"--(backend-config|tf-(?:{_FRACTION}|{_SOFT}))(?:=(.*))?", re.DOTALL)
+_SHOWS_TENSORFLOW = re.compile(
+    rf"(?i)tensorflow|(?<![a-z])tf2?(?![a-z])|saved_?model|graphdef|[= ]({_FRACTION}|{_SOFT})="
+)
 _KINDS = {"0": "KIND_AUTO", "1": "KIND_GPU", "2": "KIND_CPU", "3": "KIND_MODEL"}
 _JIT_OFF, _ON = -1, 1
 _TENSORRT = (
@@ -33,6 +37,10 @@ _TENSORRT = (
 def read_flags(launch: Launch) -> ReadConfig:
     settings = Settings(launch)
     words = launch.words
+    written = " ".join([launch.image, *(word.text for word in words), *launch.env])
+    if images.lacks_tensorflow(launch.image) or not _SHOWS_TENSORFLOW.search(written):
+        cause = "nothing shows that this Triton runs TensorFlow; check its models' config.pbtxt"
+        raise NoConfig("no-tensorflow", f"no config was found: {cause}", launch.line)
     settings.check_open_arguments(
         word
         for before, word in zip([Word("", 0), *words], words, strict=False)
