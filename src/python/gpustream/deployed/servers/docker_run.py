@@ -98,7 +98,7 @@ def _apply_option(name: str, word: Word, outside: Launch, inside: Launch) -> Non
     elif name in ("-p", "--publish") and ":" in word.text:
         inside.claims |= {f":{word.marked.rpartition(':')[0]}"}
     elif re.fullmatch(r"-\w*d\w*|--detach(=true)?", name):
-        inside.job = object()
+        inside.job, inside.is_detached = object(), True
     elif name == "--gpus":
         gpu_requests.ask_with_gpus_option(inside, word)
     elif name in ("--runtime", "--device") and "nvidia" in word.text:

@@ -98,6 +98,7 @@ class Launch:
     asks_for_gpus: bool | None = None  # None outside a container, or where the file does not tell
     is_in_shell: bool = False  # a script runs it, so it does not go to the image's entry point
     job: object = None  # set if it runs on while the file's next commands start
+    is_detached: bool = False  # so that only Docker can stop it
     branch: Branch = field(default_factory=dict)
     claims: frozenset[str] = frozenset()  # its container's name and published ports
     is_repeated: bool = False  # by a loop with an unknown number of turns

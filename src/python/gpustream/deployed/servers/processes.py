@@ -128,8 +128,9 @@ def _stops(command: Launch, server: Launch) -> bool:
     if verb.text in ("exit", "return"):
         return bool(command.branch) and command.branch.items() <= server.branch.items()
     if verb.text != "docker":
-        return not server.image or server.image == command.image
-    return any(word.marked in server.claims or "docker_" in word.text for word in targets)
+        return not server.is_detached or command.is_detached
+    names = [word for word in targets if not re.fullmatch(r"-.*|stop|rm|kill|container", word.text)]
+    return not names or any(w.marked in server.claims or "docker_" in w.text for w in names)
 
 
 def _replaces(new: Launch, old: Launch) -> bool:

@@ -87,7 +87,7 @@ def _swallowed(settings: Settings, command: Word) -> None:
     )
     fix = "Replace the entry point, or give only the flags, each as an item of a list."
     lost = _FLAG_INSIDE.findall(command.text)
-    for name in lost or [excerpt(command.text)]:
+    for name in lost or ["command"]:
         settings.notices.append(
             Notice("limit-lost" if lost else "flag-ignored", message, fix, name)
         )

@@ -9,7 +9,7 @@ from gpustream.deployed.servers.launch import Word, assumed, is_known, shown, un
 
 _EXPANSION = (
     r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{\{[^}]*\}\}|\$\{(?:[^{}]|\{[^{}]*\})*\}"
-    r"|\$(?:[A-Za-z_]\w*|[0-9@*#?!])"
+    r"|\$\[[^]\n]*\]|\$(?:[A-Za-z_]\w*|[0-9@*#?!])"
 )
 PIECE = re.compile(
     r"(?P<blank>[^\S\n]+|(?<![^\s;(])#[^\n]*)|(?P<continued>\\\n)"
