@@ -100,7 +100,7 @@ FRACTIONS = [
     (f"docker run -d $RELEASE {SERVER}=2", [2]),
     (f"docker run -v <models>:/models image {SERVER}=2", [2]),
     (f"{BASH}F=0.5\nstart() {{ {SERVER}=$F; }}\nF=2\nstart", [2]),
-    (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nstart\nF=2 start\nstart", [0.5, 2]),
+    (f"{BASH}F=0.5\nfunction start {{\n{SERVER}=$F\n}}\nstart\nF=2 start", [0.5, 2]),
     (f"{BASH}F=0.5\nfor i in 1 2; do\n{SERVER}=$F &\nF=2\ndone", [0.5, 2]),
     (f"{BASH}start() {{ tensorflow_model_server $A; }}\nA={FLAG}=2\nstart", [2]),
     (f'{BASH}try() {{ shift; "$@"; }}\nf()\n{{\n{SERVER}=$1\n}}\ntry 3 f 2', [2]),

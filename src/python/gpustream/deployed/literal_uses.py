@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 
 from gpustream._util.unreadable import Unreadable
 from gpustream._util.wording import excerpt
@@ -63,8 +63,6 @@ class Uses:
                 first = 1 if name.startswith(("TF", "Session")) else 0
                 arguments = islice(groups.items(groups.at(opener)), first, first + 2)
                 self._calls += filter(None, [list(arguments)])
-        #: Whether it is an interpreter's prompts, with what they printed.
-        self.is_transcript = bool(re.match(r"> > >|In \[", self._code(0, 3)))
 
     def _takes_config(self, callee: str, opener: int) -> bool:
         if _PARSER.fullmatch(callee):  # every message has these methods, so check the receiver
@@ -102,17 +100,12 @@ class Uses:
         return bool(calls)
 
     def is_called_config(self, span: range, text: str) -> bool:
-        """Whether its name, the comment on it or the command that printed it says so."""
+        """Whether its name or the comment above it says so."""
         head, start = self.head(span), self._start(span)
         if not self._is_whole_value(span):
             return False
-        if names_a_config(self._name(span)) or re.search(r"\bConfig :|config (is|:)$", head):
+        if names_a_config(self._name(span)) or re.search(r"\bConfig :", head):
             return True
-        before = self._code(start - 12, start)
-        if self.is_transcript:
-            return "SerializeToString" in before
-        if head.startswith("value {"):  # an attribute of a node
-            return '"config_proto"' in before
         previous = self._tokens[start - 1] if start else Token("", "", 0, 0)
         comment = text[previous.start + len(previous.text) : self._tokens[start].start]
         rest = range(span.stop, len(self._tokens))
@@ -129,21 +122,6 @@ class Uses:
         is_item = self._code(span.start - 1, span.start) in ("[", ",")
         has_key = any(self._tokens[index].kind == "string" for index in head)
         return not is_item and not has_key and self._only_converts(head)
-
-    def has_plain_name(self, span: range) -> bool:
-        """Whether its name, such as `b` or `data`, does not say that it is something else."""
-        return len(name := self._name(span)) == 1 or bool(_NAME_WORDS.fullmatch(name))
-
-    def is_only_value(self, span: range) -> bool:
-        """Whether only declarations stand around it, and no call or other possible config."""
-        others = list(self._around([span]))
-        return (
-            bool(others)
-            and self._only_converts(chain(others, range(self._start(span), span.start)))
-            and not self._has_other_numbers(others)
-            and self._tokens[others[-1]].text in (";", "}")
-            and not any(re.search(r"\w{8}", self._tokens.text(index)) for index in others)
-        )
 
     def _around(self, spans: list[range]) -> Iterator[int]:
         """The tokens outside the literals' statements, less imports and the literals' lengths."""
@@ -263,8 +241,7 @@ class Uses:
 
     def _declared_size(self, span: range) -> int | None:
         size = re.search(r"\[ (?:\w+ ; )?(\w+) \]|, (\w+) >", self.head(span))
-        is_output = self.head(span).startswith("Out [")  # a notebook's prompt
-        return self._number(size[1] or size[2]) if size and not is_output else None
+        return self._number(size[1] or size[2]) if size else None
 
     def _number(self, word: str) -> int | None:
         """The value of a number, or of a name that the code sets once to a number."""

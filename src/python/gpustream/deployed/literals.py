@@ -15,7 +15,7 @@ from gpustream._util.wording import excerpt
 from gpustream.config.formats import hex_base64, wire
 from gpustream.config.formats.ambiguity import choose, is_clean
 from gpustream.config.formats.binary import read_serialized, refuse_text_format
-from gpustream.config.notices import NoConfig, ReadConfig, several_configs
+from gpustream.config.notices import ReadConfig, several_configs
 from gpustream.config.schema import MESSAGE_FIELDS, SCALAR_FIELDS, ConfigProto
 from gpustream.deployed.builders import refuse_builder
 from gpustream.deployed.literal_uses import Uses
@@ -93,8 +93,7 @@ class _Source:
         self.decodes = bool(_DECODER.search(words) or re.search(r"""["'](hex|base64)["']""", text))
 
     def read(self) -> ReadConfig | None:
-        if not self.uses.is_transcript:
-            refuse_builder(self.tokens, self.language)
+        refuse_builder(self.tokens, self.language)
         return self._only([(each, self._read(each)) for each in self._configs(self._literals())])
 
     def _literals(self) -> Iterator[_Literal]:
@@ -125,21 +124,7 @@ class _Source:
         if shown := [*passed, *filter(self._is_shown, typed + plausible)]:
             return sorted({e.span: e for e in shown}.values(), key=lambda each: each.span.start)
         possible = typed or plausible
-        if self.uses.is_all_there_is([each.span for each in possible]):
-            return possible
-        if len(typed) != 1 or not self.uses.has_plain_name(typed[0].span):
-            return []
-        # A fault in the bytes is more useful to report than that nothing calls them a config.
-        self._read(typed[0])
-        if self.uses.is_only_value(typed[0].span):
-            return typed
-        line = self.tokens[typed[0].span.start].line
-        raise NoConfig(
-            "bytes-unnamed",
-            "no config was found: nothing shows that these bytes are one; pass them alone, or as "
-            "bytes that are called `config`",
-            line,
-        )
+        return possible if self.uses.is_all_there_is([each.span for each in possible]) else []
 
     def _is_clean(self, literal: _Literal) -> bool:
         try:
@@ -153,8 +138,7 @@ class _Source:
             if _TEXT_FORMAT.match(split_string(self.tokens[literal.span.start])[1]):
                 return True
         elif not (
-            self.uses.is_transcript
-            or _BYTES.search(self.uses.head(literal.span))
+            _BYTES.search(self.uses.head(literal.span))
             or (self._is_hex(literal.group) and not _WIDE_TYPE.search(self.uses.head(literal.span)))
         ):
             return False

@@ -22,7 +22,7 @@ _TEXT_START = re.compile(
     r"|(?!\w*(?:config|cfg|proto))[a-z]\w+\s*:\s*"
     r"""[\w.'"+-]+[\s,;]+(?:\Z|[a-z_]+\s*[:{]))"""
 )
-_HOLDS_BYTES = re.compile(r"""\s*(\w+\s*:?=[\s(]*(b["']|byte|\[\]byte)|attr\s*\{\s*key\b)""")
+_HOLDS_BYTES = re.compile(r"""\s*\w+\s*:?=[\s(]*(b["']|byte|\[\]byte)""")
 _JSON_START = re.compile(r"""(\[\s*)?\{\s*(\}|"[^"\n]*"\s*:|'[^'\n]*'\s*:|"[A-Za-z_]{5})""")
 _SLICES = re.compile(r"""(?im)^[ \t]*(\[\[?[ \t]*["']?slices?["']?[ \t]*\]|slice *= *\[\s*\{)""")
 _FIRST_CODE = re.compile(r"(?m)^[^\S\n]*[^#\s]")

@@ -76,7 +76,7 @@ class Script(State):
         self.compounds.append(uncalled)
         while self._defined:
             if not (body := self._defined.pop()).is_read:
-                self._call(body, None, {})
+                self._call(body, None)
                 self.end_branch()
 
     def _run(self, part: Part) -> None:
@@ -198,22 +198,29 @@ class Script(State):
 
     def _call_any(self, bodies: list[Part], words: list[Word], given: Values) -> None:
         """There are several if branches define the function differently."""
-        if len(bodies) == 1:
-            self._call(bodies[0], words, given)
-            return
-        self.open("if", bodies[0].line)
-        for body in bodies:
-            self._call(body, words, given)
-            self.end_branch()
-        self.close()
+        for name, word in given.items():
+            self.assign(name, word)
+            self.export(name)
+        if bodies[1:]:
+            self.open("if", bodies[0].line)
+            for body in bodies:
+                self._call(body, words)
+                self.end_branch()
+            self.close()
+        else:
+            self._call(bodies[0], words)
+        for name in given:  # shells differ on what is left of these
+            self.forget(name)
 
-    def _call(self, body: Part, arguments: list[Word] | None, given: Values) -> None:
+    def _call(self, body: Part, arguments: list[Word] | None) -> None:
         if body in self._running:
             return
         self._repeat(len(body.text) + 200, body.line)
         body.is_read = True
         self._running.append(body)
-        self.enter(body.line, arguments, given)
+        self.open("call", body.line)
+        self.set_arguments(arguments)
+        self.compounds[-1].settled = self.values
         self._run(body)
         self.close()
         self._running.pop()
@@ -355,10 +362,12 @@ class Script(State):
                 self.hide(name)
             if given:
                 self.assign(name, given[name])
-            if (is_local and not given) or (command != "export" and re.search("[ilun]", options)):
+            if is_local and not given:
                 self.doubt([name])
-            if command == "export" or "x" in options:
-                self.export(name, is_on="n" not in options and "+" not in options)
+            if re.search("[+ilun]", options):  # these change the value, or take the export back
+                self.forget(name)
+            elif command == "export" or "x" in options:
+                self.export(name)
 
     def _builtin(self, command: str, words: list[Word]) -> None:
         """Apply what a command does to the script."""
@@ -372,15 +381,12 @@ class Script(State):
                     self.unset(name)
         elif command in _READERS or (command == "printf" and "-v" in texts[:1]):
             self.doubt(_NAME.findall(texts[1] if command == "printf" and texts[1:] else options))
-        elif command == "shift":
-            count = options or "1"
-            self.shift(int(count) if re.fullmatch(r"[0-9]{1,4}", count) else None)
+        elif command == "shift" or (command == "set" and "--" in texts):
+            self.shift(is_by_one=command == "shift" and not words)
         elif command == "return":
             self.may_leave(self.calls()[-1:])
         elif command in ("break", "continue"):
             self.may_leave(compound for compound in self.compounds if compound.kind in LOOPS)
-        elif command == "set" and "--" in texts:
-            self.set_arguments(words[texts.index("--") + 1 :])
         elif command == "set":
             if sign := re.search(r"(?<!\S)([-+])(\w*a|\w*o allexport)", options):
                 self.exports_all = sign[1] == "-"
@@ -396,8 +402,7 @@ class Script(State):
             }
         elif command == "eval":
             for name in re.findall(r"(?<![\w-])([A-Za-z_]\w*)\+?=", options):
-                self.export(name)
-                self.doubt([name])
+                self.forget(name)
         elif command in ("cp", "mv") or (command in ("sed", "perl") and _IN_PLACE.search(options)):
             for word in words[-1:] if command in ("cp", "mv") else words:
                 if posixpath.normpath(word.text) in self.files:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gpustream._util.unreadable import Unreadable
 from gpustream.deployed.servers.launch import Launch, Word, is_known, unknown
@@ -34,7 +34,6 @@ class Compound:
     before: Values
     settled: Values  # before the present list of commands
     ways: Values | None  # what holds on all the ways to its end so far
-    given: frozenset[str] = field(default_factory=frozenset)  # as in `NAME=1 function`
     way: int = 0  # which of its branches this is, or which of a loop's turns
     items: list[Word] | None = None  # what a `for` goes through, if that is known
     first_of_list: int = 0  # the number of commands that came before the present list
@@ -113,34 +112,24 @@ class State(Variables):
         if doubted := {name: _doubted(name, self.values) for name in names}:
             self.values = self.values | doubted
 
-    def export(self, name: str, *, is_on: bool = True) -> None:
-        self._leak(name, any(name in call.given for call in self.calls()))
-        if is_on:
-            self.values = self.values | {_EXPORT + name: _YES}
-        else:
-            self._drop([_EXPORT + name])
+    def export(self, name: str) -> None:
+        self.values = self.values | {_EXPORT + name: _YES}
+
+    def forget(self, name: str) -> None:
+        """Neither its value nor whether it is exported is known any more."""
+        self.doubt([name, _EXPORT + name])
 
     def unset(self, name: str) -> None:
-        is_hiding = any(key.endswith(f" {name}") and key[0].isdigit() for key in self.values)
         self._drop([_EXPORT + name])
         self.values = self.values | {name: UNSET}
-        self._leak(name, is_hiding)
-        self.doubt([name, _EXPORT + name] if is_hiding else [])
+        if any(key.endswith(f" {name}") and key[0].isdigit() for key in self.values):
+            self.forget(name)  # shells differ on whether this uncovers what a call hides
 
     def hide(self, name: str) -> None:
         """Make `name` the innermost call's own."""
-        calls = self.calls()
-        self._leak(name, any(name in call.given for call in calls[:-1]))
         keys = (name, _EXPORT + name)
-        kept = {f"{len(calls)} {key}": self.values.get(key, _ABSENT) for key in keys}
+        kept = {f"{len(self.calls())} {key}": self.values.get(key, _ABSENT) for key in keys}
         self.values = kept | self.values
-
-    def _leak(self, name: str, is_possible: bool) -> None:
-        """Whether a change reaches what a call hides differs between shells."""
-        if is_possible:
-            self.doubt(
-                [key for key in self.values if key[0].isdigit() and key.endswith(f" {name}")]
-            )
 
     def _drop(self, names: Iterable[str]) -> None:
         dropped = set(names)
@@ -154,12 +143,12 @@ class State(Variables):
             numbered = {str(index): word for index, word in enumerate(arguments, 1)}
             self.values = self.values | numbered | {"@": everything}
 
-    def shift(self, count: int | None) -> None:
+    def shift(self, is_by_one: bool) -> None:
         names = sorted(filter(str.isdigit, self.values), key=int)
-        if count is None or "@" not in self.values or not is_known(self.values["@"].marked[:1]):
+        if is_by_one and names and is_known(self.values.get("@", UNSET).marked[:1]):
+            self.set_arguments([self.values[name] for name in names[1:]])
+        else:
             self.doubt(filter(_is_positional, self.values))
-        elif count <= len(names):
-            self.set_arguments([self.values[name] for name in names[count:]])
 
     def calls(self) -> list[Compound]:
         return [compound for compound in self.compounds if compound.kind == "call"]
@@ -170,15 +159,6 @@ class State(Variables):
         ways = None if kind == "call" else self.values
         self.compounds.append(Compound(kind, line, self.values, self.values, ways))
         self.compounds[-1].first_of_list = self.compounds[-1].first_of_turn = len(self.launches)
-
-    def enter(self, line: int, arguments: Sequence[Word] | None, given: Values) -> None:
-        self.open("call", line)
-        for name, word in given.items():
-            self.hide(name)
-            self.values = self.values | {name: word, _EXPORT + name: _YES}
-        self.compounds[-1].given = frozenset(given)
-        self.set_arguments(arguments)
-        self.compounds[-1].settled = self.values
 
     def may_leave(self, compounds: Iterable[Compound]) -> None:
         """The end of each of these may be reached from here."""

@@ -28,10 +28,6 @@ _SHOWS_TENSORFLOW = re.compile(
 )
 _KINDS = {"0": "KIND_AUTO", "1": "KIND_GPU", "2": "KIND_CPU", "3": "KIND_MODEL"}
 _JIT_OFF, _ON = -1, 1
-_TENSORRT = (
-    "The rewriter options that Triton sets for TensorRT are left out of this config. They do not "
-    "change its devices."
-)
 
 
 def read_flags(launch: Launch) -> ReadConfig:
@@ -180,8 +176,6 @@ def _read_optimization(model: _Message, settings: Settings) -> None:
         if word.text == "auto_mixed_precision":
             for name in ("meta_optimizer_iterations", "auto_mixed_precision"):
                 settings.set(f"graph_options.rewrite_options.{name}", _ON, word)
-        elif word.text == "tensorrt":
-            settings.notices.append(Notice("value-unknown", _TENSORRT, "Nothing.", "optimization"))
 
 
 class _Message:
