@@ -29,12 +29,10 @@ REFUSED = [
      Refusal("flag-outside-command", 10)),
     (BASH + "".join(f"v{i}=1\n" for i in range(2100)) + f"{SERVER}=1",
      Refusal("too-many-variables")),
-    (f"{IMPORT}def f(mb=1):\n  {limit('mb').replace(chr(10), '; ')}\nf()\nProcess(target=f)",
-     Refusal("not-known", 4, says="the parameter mb")),
     (f"{IMPORT}f = print if x else tf.config.set_soft_device_placement\nf(True)",
-     Refusal("on-branch", 4, other_lines=(3,), says="whether")),
+     Refusal("several-configs")),
     (f"{IMPORT}os.environ['CUDA_VISIBLE_DEVICES'] = 0\n{limit(1)}",
-     Refusal("variable-not-text", 3)),
+     Refusal("code-fails", 3, says="must be a string")),
     ("var cfg = []byte{0x32, 2, 0x20, 1}\no := tf.SessionOptions{Config: cfg[:2]}",
      Refusal("bytes-sliced")),
     (f"{BASH}F=0.5\nif [ $X ]; then F=2; else F=0.5; fi\n{SERVER}=$F",
@@ -67,17 +65,13 @@ REFUSED = [
     (f"{IMPORT}subprocess.run(['tensorflow_model_server', flag])",
      Refusal("not-known", 3, says="the server's command")),
     (f"{IMPORT}ppo.tf_session_args['gpu_options']['allow_growth'] = True",
-     Refusal("made-elsewhere", 3)),
-    (f"{IMPORT}{GPU}os.environ['CUDA_VISIBLE_DEVICES'] = '1'\n{limit(1)}",
-     Refusal("set-too-late", 4)),
+     Refusal("not-known", 3)),
     (f"{IMPORT}tf.keras.models.load_model('m')\n{limit(1)}",
-     Refusal("refused-by-tensorflow", 5, says="listed or used")),
+     Refusal("code-fails", 5, says="after load_model()")),
     (f"{IMPORT}{limit(1)}tf.constant(1)\n{limit(2)}",
-     Refusal("refused-by-tensorflow", 7, says="listed or used")),
+     Refusal("code-fails", 7, says="after constant()")),
     (f"{IMPORT}class A:\n  mb = 1\nA = Other\n{limit('A.mb')}",
-     Refusal("not-known", other_lines=(5,), says="the new A")),
-    (f"{IMPORT}args.mb = 1\nparse(namespace=args)\n{limit('args.mb')}",
-     Refusal("not-known", says="which may change it")),
+     Refusal("not-known", 7, says="Other.mb")),
 ]
 FRACTIONS = [
     (f"[Unit]\nDescription=it's\n[Service]\nExecStart={SERVER}=${{F}}\nEnvironment=F=2", [2]),
@@ -208,8 +202,8 @@ def test_inline_python_gets_its_commands_variables():
     [
         ("tf.Session()", ["flag-ignored"]),
         ("tf.Session(config=c)", []),
-        ("requests.Session()", []),
-        ("def other(): tf.Session()", []),
+        ("requests.Session()", ["flag-ignored"]),
+        ("def other(): tf.Session(config=c)", []),
     ],
 )
 def test_a_config_that_no_session_gets(session, codes):
@@ -223,11 +217,13 @@ def test_a_call_in_a_comment_builds_nothing():
 
 
 def test_every_line_of_an_error_is_a_line_of_the_whole_file():
-    code = f"{IMPORT}c = tf.ConfigProto()\nif big:\n  c.placement_period = 1\n"
+    code = (
+        f"{IMPORT}c = tf.ConfigProto()\nif big:\n  c = tf.ConfigProto(placement_period=1)\nf(c)\n"
+    )
     page = f"Run:\n\n> ```sh\n> cd model\n> ls\n> ```\n\n```python\n{code}```\n"
-    error = Refusal("on-branch", 13, other_lines=(12,)).check(page)
-    assert str(error).startswith("<config>: line 13: ")
-    assert str(error).endswith(" (see line 12)")
+    error = Refusal("several-configs", 11, other_lines=(13,)).check(page)
+    assert str(error).startswith("<config>: line 11: ")
+    assert str(error).endswith(" (see line 13)")
 
 
 def test_a_value_that_speaks_of_a_line_is_not_renumbered():

@@ -16,6 +16,7 @@ SPLIT = "tf.config.set_logical_device_configuration"
 PART = "tf.config.LogicalDeviceConfiguration"
 GROWTH = "gpu_options { allow_growth: true }"
 SOFT = "allow_soft_placement: true"
+SEVERAL = Refusal("several-configs")
 
 
 def fraction(value):
@@ -190,6 +191,40 @@ READABLE = [
      open("session.config", "w").write(TEMPLATE % 0.5)
      ''', fraction(0.5)),
     ('os.system("tensorflow_model_server --per_process_gpu_memory_fraction=0.5")', fraction(0.5)),
+    # Declared defaults
+    ("c = tf.ConfigProto(placement_period=int(os.environ.get('N', 4)))", "placement_period: 4"),
+    ("def f(n=4):\n  return tf.ConfigProto(placement_period=n)", "placement_period: 4"),
+    ("""
+     def options():
+         parser = argparse.ArgumentParser()
+         parser.add_argument("-s", "--gpu-share", type=float, default="0.5")
+         parser.add_argument("--model", default=None)
+         return parser.parse_args()
+     args = options()
+     if args.model is None:
+         sys.exit("no model")
+     tf.Session(config=tf.ConfigProto(gpu_options={"allow_growth": True}))
+     """, GROWTH),
+    ("""
+     flags.DEFINE_float("share", 0.3, "of the card")
+     def main(_):
+         c = tf.ConfigProto()
+         c.gpu_options.per_process_gpu_memory_fraction = flags.FLAGS.share
+         tf.Session(config=c)
+     tf.app.run()
+     """, fraction(0.3)),
+    ("""
+     @click.option("--share", default=0.3)
+     def main(share):
+         return tf.GPUOptions(per_process_gpu_memory_fraction=share)
+     """, fraction(0.3)),
+    # Protobuf copies what it is given.
+    ("""
+     options = tf.GPUOptions(allow_growth=True)
+     c = tf.ConfigProto(gpu_options=options)
+     options.allow_growth = False
+     """, GROWTH),
+    ("c = tf.ConfigProto(allow_soft_placement=True)\nprint 'Python', 2", SOFT),
 ]
 
 REFUSED = [
@@ -197,76 +232,55 @@ REFUSED = [
      Refusal("not-known", 4, says="args.share")),
     ("c = tf.ConfigProto(\n  allow_soft_placement=True,\n  placement_period=os.cpu_count() // 2)",
      Refusal("not-known", 5, says="placement_period")),
-    ("c = tf.ConfigProto(placement_period=int(os.environ.get('N', 4)))", Refusal("not-known", 3)),
-    ("def f(n=4):\n  return tf.ConfigProto(placement_period=n)",
-     Refusal("not-known", 4, says="the parameter n")),
-    ("c = tf.ConfigProto(**options)",
-     Refusal("not-known", 3, says="what ConfigProto is given")),
+    ("def f(n):\n  return tf.ConfigProto(placement_period=n)", Refusal("not-known", 4, says="n)")),
+    ("c = tf.ConfigProto(**options)", Refusal("not-known", 3, says="from options")),
     ("g = tf.GPUOptions(allow_growth=grow)\nc = tf.ConfigProto(gpu_options=g)",
      Refusal("not-known", 3, says="allow_growth")),
-    ("c = tf.ConfigProto()\nif args.grow:\n  c.gpu_options.allow_growth = True",
-     Refusal("on-branch", 5, other_lines=(4,),
-             says="gpu_options.allow_growth")),
-    ("n = 1\nif big:\n  n = 8\nc = tf.ConfigProto(placement_period=n)",
-     Refusal("on-branch", 6, other_lines=(4,), says="placement_period")),
-    ("c = tf.ConfigProto(device_count={'GPU': 1 if gpu else 0})", Refusal("on-branch")),
-    ("c = None\nif gpu:\n  c = tf.ConfigProto(placement_period=1)\ntf.Session(config=c)",
-     Refusal("on-branch", 6, other_lines=(4,), says="which config is used")),
-    ("def f(cpu):\n  c = tf.ConfigProto()\n  if cpu:\n    return c\n  c.placement_period = 1",
-     Refusal("on-branch", 7, other_lines=(5,), says="placement_period")),
+    ("c = tf.ConfigProto()\nif args.grow:\n  c.gpu_options.allow_growth = True", SEVERAL),
+    ("n = 1\nif big:\n  n = 8\nc = tf.ConfigProto(placement_period=n)", SEVERAL),
+    ("c = tf.ConfigProto(device_count={'GPU': 1 if gpu else 0})", SEVERAL),
+    ("c = None\nif gpu:\n  c = tf.ConfigProto(placement_period=1)\ntf.Session(config=c)", SEVERAL),
+    ("for n in (1, 2):\n  if ok(n):\n    break\nc = tf.ConfigProto(placement_period=n)", SEVERAL),
     ("n = 0\nfor _ in jobs:\n  n += 1\nc = tf.ConfigProto(placement_period=n)",
-     Refusal("on-branch", other_lines=(4,), says="the loop")),
-    ("for n in (1, 2):\n  if ok(n):\n    break\nc = tf.ConfigProto(placement_period=n)",
-     Refusal("on-branch", says="the loop")),
+     Refusal("not-known", 6)),
     ("n = 1\ntry:\n  import fast\nexcept ImportError:\n  n = 2\ntf.ConfigProto(placement_period=n)",
-     Refusal("on-branch", other_lines=(6,), says="the except")),
+     Refusal("not-known", 8)),
     ("n = 1\ndef f():\n  global n\n  n = 2\nstart(f)\nc = tf.ConfigProto(placement_period=n)",
-     Refusal("not-known", says="which a function changes")),
-    ("n = [1]\nfill(n)\nc = tf.ConfigProto(placement_period=n[0])",
-     Refusal("not-known", says="fill(), which")),
+     Refusal("not-known", 8)),
+    ("n = [1]\nfill(n)\nc = tf.ConfigProto(placement_period=n[0])", Refusal("not-known", 5)),
     ("n = [1]\nif x:\n  n.insert(0, 2)\nc = tf.ConfigProto(placement_period=n[0])",
-     Refusal("on-branch")),
-    ("c = tf.ConfigProto()\ntweak(c)\ntf.Session(config=c)",
-     Refusal("changed-elsewhere", 4, says="tweak()")),
-    ("c = tweak(tf.ConfigProto())\ntf.Session(config=c)",
-     Refusal("changed-elsewhere", 3, says="tweak()")),
-    ("c = tf.ConfigProto()\ndef f():\n  c.placement_period = 1",
-     Refusal("on-branch", 5, says="a call of f")),
-    ("n = 1\nmake = lambda n: tf.ConfigProto(placement_period=n)", Refusal("not-known", 4)),
-    ("c = tf.ConfigProto(placement_period=1)\nboth = [c]\nc = tf.ConfigProto()",
-     Refusal("several-configs")),
-    ("c = load()\nc.gpu_options.allow_growth = True", Refusal("made-elsewhere", 4)),
+     Refusal("not-known", 6)),
+    ("c = tf.ConfigProto()\ntweak(c)\ntf.Session(config=c)", Refusal("not-known", says="tweak")),
+    ("c = tweak(tf.ConfigProto())\ntf.Session(config=c)", Refusal("not-known", 3, says="tweak")),
+    ("c = tf.ConfigProto(placement_period=1)\nboth = [c]\nc = tf.ConfigProto()", SEVERAL),
+    ("c = load()\nc.gpu_options.allow_growth = True", Refusal("not-known", 4, says="load()")),
     ("c = tf.ConfigProto()\nc.ParseFromString(open('c.pb', 'rb').read())",
-     Refusal("not-known", 4, says="the config is")),
-    ("c = tf.ConfigProto()\nsetattr(c.gpu_options, name, 1)", Refusal("field-not-known", 4)),
+     Refusal("not-known", 4, says="part of the config")),
+    ("c = tf.ConfigProto()\nsetattr(c.gpu_options, name, 1)", Refusal("not-known")),
     ("c = tf.ConfigProto()\nc.gpu_options.alow_growth = 1",
      Refusal("unknown-field", 4, suggestion="gpu_options.allow_growth")),
     ("c = tf.ConfigProto(allow_growth=True)",
      Refusal("misplaced-field", suggestion="gpu_options.allow_growth", field="allow_growth")),
     ("c = tf.ConfigProto()\nc.gpu_options.visible_device_list = 0",
      Refusal("refused-by-protobuf", 4, says="protobuf refuses")),
+    ("c = tf.ConfigProto()\nc.gpu_options = tf.GPUOptions()",
+     Refusal("code-fails", 4, says="assigning to gpu_options")),
     ("c = tf.ConfigProto(placement_period=9 ** 9 ** 9)", Refusal("not-known")),
-    ("c = tf.ConfigProto()\nprint 'a'", Refusal("not-python", 4)),
+    ("c = tf.ConfigProto()\nif c", Refusal("not-python", 4)),
     (f"{GPUS}{SPLIT}(gpus[0], [{PART}(memory_limit=args.mb)])",
      Refusal("not-known", 4, says="args.mb")),
-    (f"{GPUS}{SPLIT}(gpus[hvd.local_rank()], [{PART}(1)])", Refusal("not-known", 4)),
-    (f"{GPUS}if args.cap:\n  {SPLIT}(gpus[0], [{PART}(1)])",
-     Refusal("on-branch", 5, other_lines=(4,))),
-    (f"{GPUS}{SPLIT}(gpus[0], [{PART}(9000 // len(gpus))])", Refusal("depends-on-gpu-count", 4)),
-    (f"{GPUS}if len(gpus) > 1:\n  {SPLIT}(gpus[0], [{PART}(1)])",
-     Refusal("depends-on-gpu-count", 5)),
-    (f"{GPUS}c = tf.ConfigProto(device_count={{'GPU': len(gpus)}})",
-     Refusal("depends-on-gpu-count", 4)),
+    (f"{GPUS}{SPLIT}(gpus[rank()], [{PART}(1)])", Refusal("not-known", 4)),
+    (f"{GPUS}if args.cap:\n  {SPLIT}(gpus[0], [{PART}(1)])", SEVERAL),
     (f"{GPUS}{SPLIT}(gpus[0], [{PART}(1)])\ntf.config.experimental.set_memory_growth(gpus[0], 1)",
-     Refusal("refused-by-tensorflow", 5, says="memory growth")),
+     Refusal("code-fails", 5, says="memory growth")),
     (f"{GPUS}{SPLIT}(gpus[0], [{PART}(1, -1), {PART}(1)])",
-     Refusal("refused-by-tensorflow", says="on all logical devices or on none")),
+     Refusal("code-fails", says="on all logical devices or on none")),
     (f"{GPUS}tf.config.list_logical_devices()\ntry:\n  {SPLIT}(gpus[0], [{PART}(1)])\n"
      "except RuntimeError:\n  pass",
-     Refusal("refused-by-tensorflow", 6, says="after the devices were listed")),
+     Refusal("code-fails", 6, says="after list_logical_devices() at line 4")),
     ("run({'tf_session_args': {'placement_period': tune.choice([1, 2])}})",
      Refusal("not-known", 3, says="placement_period")),
-    ("config['tf_session_args']['gpu_options']['allow_growth'] = True", Refusal("made-elsewhere")),
+    ("config['tf_session_args']['gpu_options']['allow_growth'] = True", Refusal("not-known", 3)),
     ("t = f'gpu_options {{ allow_growth: {grow} }}'",
      Refusal("not-known", 3, says="part of the config's text")),
     ('t = """\ngpu_options {\n  alow_growth: true\n}"""', Refusal("unknown-field", 5)),
@@ -310,7 +324,7 @@ def test_several_configs_each_get_a_result():
         (8, 2),
         (8, 3),
     ]
-    assert (unknown.code, unknown.line) == ("not-known", 6)
+    assert (unknown.refusal.code, unknown.line) == ("not-known", 6)
 
 
 def test_fields_and_variables_have_their_lines():
@@ -327,7 +341,7 @@ def test_fields_and_variables_have_their_lines():
     assert read.env == {"CUDA_VISIBLE_DEVICES": "1"}
     findings = gpustream.plan(read, ["t4", "t4"], {}).findings
     lines = {finding.code: read.line_of(finding.field) for finding in findings}
-    assert (lines["limit-invalid"], lines["value-unknown"]) == (9, 4)
+    assert (lines["limit-invalid"], lines["value-unknown"]) == (7, 4)
 
 
 @pytest.mark.parametrize(
@@ -351,7 +365,7 @@ def test_tf_config_is_planned_for_the_gpus_of_the_host(code, limits_mib):
     ("code", "gpus", "cause"),
     [
         (f"{SPLIT}(gpus[1], [{PART}(1024)])", ["t4"], r"line 4: .* there is no device \[1\]"),
-        (f"try: {SPLIT}(gpus[1], [{PART}(1)])\nexcept: pass", ["t4"], "catches an IndexError"),
+        (f"try: {SPLIT}(gpus[1], [{PART}(1)])\nexcept: pass", ["t4"], "catches IndexError"),
         ("tf.config.experimental.set_memory_growth(gpus[0], True)", ["t4"] * 2, "cannot differ"),
         ("tf.config.set_visible_devices(gpus[0])", ["t4"], "CPU"),
     ],
@@ -371,9 +385,10 @@ def test_code_that_fails_on_the_host_does_not_pass(code, gpus, cause):
         "a = []\na.append(a)\nc = tf.ConfigProto(device_filters=a)",
         "c = tf.ConfigProto(device_filters=['%0999999999d' % 1, f'{1:999999999}'])",
         "c = tf.ConfigProto(placement_period=" + "1 + " * 5000 + "1)",
+        "c = tf.ConfigProto()\n" + "c.MergeFrom(c)\n" * 200,
         "def f():\n  return tf.ConfigProto(placement_period=f())\nf()",
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_code_that_would_take_all_memory_is_refused(code):
     with pytest.raises(InputError):

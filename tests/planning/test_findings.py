@@ -180,6 +180,7 @@ CASES = [
     ),
 ]
 FROM_COMMANDS = {
+    "limit-lost",
     "cpu-image",
     "empty-config",
     "gpu-shared",

@@ -176,7 +176,7 @@ def test_github_gets_one_annotation_a_finding(cli):
     )
     assert "%0AFix: Use at most" in error
     assert verdicts == [
-        "gpustream: big.pbtxt on t4: FAILED (1 error; TensorFlow accepts it)",
+        "gpustream: big.pbtxt on t4: FAILED (1 error)",
         "gpustream: big.pbtxt on l4: ok (TensorFlow accepts it)",
     ]
     words = "grow.pbtxt --each t4 l4 --format github --env TF_FORCE_GPU_ALLOW_GROWTH=1"

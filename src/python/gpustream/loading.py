@@ -122,13 +122,14 @@ def plan(
     host's environment. None reads `os.environ`, whose CUDA_VISIBLE_DEVICES is not applied to `gpus`
     again. `sms` gives devices, by name or label, SMs of their own.
     """
-    from gpustream.planning.planner import host_from, plan_config, plan_for_slices
+    from gpustream.planning.planner import host_from, plan_for_slices
+    from gpustream.planning.process import plan_in_process
     from gpustream.planning.slices import as_slices
 
     host, slices = host_from(gpus, env), as_slices(config)
     if config is None or slices:
         return plan_for_slices(slices, host, sms)
-    return plan_config(read_config(config), host, sms)
+    return plan_in_process(read_config(config, whole=False), host, sms)
 
 
 def as_config(read: ReadConfig, gpus: Any = None) -> ConfigProto:
@@ -140,12 +141,17 @@ def as_config(read: ReadConfig, gpus: Any = None) -> ConfigProto:
     return to_config(read, gpus)
 
 
-def read_config(source: Any, *, form: str | None = None) -> ReadConfig:
-    """As `load_config`, but gives all that was read, and logs nothing."""
+def read_config(source: Any, *, form: str | None = None, whole: bool = True) -> ReadConfig:
+    """As `load_config`, but gives all that was read, and logs nothing.
+
+    Unless it must be `whole`, a config may have fields that its file leaves open.
+    """
     reads = []
     for found in read_configs(source, form=form):
         if isinstance(found, Unreadable):
             raise found
+        if whole and found.refusal:
+            raise found.refusal.replace(source=found.source)
         reads.append(found)
     reads = [read for read in reads if read.form != "variables"] or reads
     if any(_meaning(read) != _meaning(reads[0]) for read in reads[1:]):

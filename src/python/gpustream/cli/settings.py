@@ -89,7 +89,7 @@ def command(
 
 def _read(path: str, form: str | None, host: Host) -> ReadConfig | InputError:
     try:
-        read = read_config(path, form=form)
+        read = read_config(path, form=form, whole=False)
         plan_config(read, host)  # raises if this host's GPUs give the config too many devices
     except InputError as error:
         return error

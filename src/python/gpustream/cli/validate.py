@@ -22,6 +22,13 @@ from gpustream.planning.gpus import describe_host
 from gpustream.planning.waivers import Policy
 
 _FORMATS = ("text", "json", "github")
+_FROM_THE_FILE = (
+    "gpus-unchecked",
+    "gpu-shared",
+    "limit-lost",
+    "setting-ignored",
+    "setting-rejected",
+)
 
 
 def command(
@@ -125,14 +132,16 @@ def _test_live(
 ) -> Outcome:
     from gpustream.runtime.live import prove
 
-    if offline.failure:
-        return Outcome.of(offline, policy)
+    if failure := offline.failure or (offline.read and offline.read.refusal):
+        return Outcome.of(dataclasses.replace(offline, failure=failure), policy)
     try:
         report = prove(offline.read, simulate=simulate or None, sms=sms)
     except Error as error:
         return Outcome.of(dataclasses.replace(offline, failure=error), policy)
-    unchecked = (found for found in offline.plan.findings if found.code == "gpus-unchecked")
-    plan = dataclasses.replace(report.plan, findings=(*report.plan.findings, *unchecked))
+    # The live checks open one config alone, and know nothing of its file or its process.
+    others = (each for each in offline.plan.findings if each.code in _FROM_THE_FILE)
+    findings = tuple(dict.fromkeys((*report.plan.findings, *others)))
+    plan = dataclasses.replace(report.plan, findings=findings)
     return Outcome.of(dataclasses.replace(offline, plan=plan), policy, report)
 
 

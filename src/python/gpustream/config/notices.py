@@ -21,6 +21,7 @@ NOTICE_CODES: Mapping[str, Severity] = {
     "flag-ignored": "warning",
     "flag-overwrites-file": "warning",
     "limit-lost": "error",
+    "setting-unchecked": "warning",
     "value-unknown": "note",
 }
 
@@ -101,9 +102,12 @@ class ReadConfig:
     slices: tuple[Any, ...] | None = None
     pace_depth: int | None = None
     #: For tf.config and Triton: the config, and what goes wrong, on a host with so many GPUs.
-    on_host: Callable[[int], tuple[ConfigProto, tuple[Notice, ...]]] | None = field(
-        default=None, compare=False, repr=False
-    )
+    on_host: Callable[[int], ReadConfig] | None = field(default=None, compare=False, repr=False)
+    #: For a program: the other times that its process makes devices. `place` names the call.
+    earlier: tuple[ReadConfig, ...] = ()
+    later: tuple[ReadConfig, ...] = ()
+    #: Why `config` is not all that the file means. It can be checked, but not used or written.
+    refusal: Unreadable | None = field(default=None, compare=False)
 
     @property
     def title(self) -> str:
@@ -121,8 +125,11 @@ class ReadConfig:
     def for_gpu_count(self, count: int) -> ReadConfig:
         if self.on_host is None:
             return self
-        config, notices = self.on_host(count)
-        return replace(self, config=config, notices=(*self.notices, *notices))
+        there = self.on_host(count)
+        notices = tuple(dict.fromkeys((*self.notices, *there.notices)))
+        return replace(
+            self, config=there.config, notices=notices, earlier=there.earlier, later=there.later
+        )
 
 
 #: One of a file's configs, or why that one cannot be read.

@@ -59,15 +59,14 @@ class Part:
         return fault.replace(line=self.line_in_file(fault.line or 1), other_lines=others)
 
     def _config(self, read: ReadConfig) -> ReadConfig:
-        def on_host(gpu_count: int) -> tuple[ConfigProto, tuple[Notice, ...]]:
-            assert read.on_host
-            config, notices = read.on_host(gpu_count)
-            return config, self._notices(notices)
-
+        on_host = read.on_host
         return replace(
             read,
             notices=self._notices(read.notices),
-            on_host=on_host if read.on_host else None,
+            on_host=on_host and (lambda gpu_count: self._config(on_host(gpu_count))),
+            earlier=tuple(replace(e, line=self.line_in_file(e.line or 1)) for e in read.earlier),
+            later=tuple(replace(e, line=self.line_in_file(e.line or 1)) for e in read.later),
+            refusal=read.refusal and self.placed(read.refusal),
             place=", ".join(filter(None, (self.place, read.place))),
             line=self.line_in_file(read.line or 1),
             lines=FieldLines(partial(self._places, read.lines)),

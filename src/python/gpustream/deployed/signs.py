@@ -42,7 +42,8 @@ _SIGNS = {
     "python": (
         *("ConfigProto", "GPUOptions", "tf_session_args", r"set_(?<!\wset_)\w{3,40}\s*\("),
         *(r"_options\b", "platform_configs", "_parallelism_threads", r"_placement\b"),
-        *("device_count", r"\[\[slice", "tensorflow_"),
+        *("device_count", r"\[\[slice", "tensorflow_", "tritonserver"),
+        *(r"environ\b", "putenv"),
     ),
     "markdown": (r"\n {0,3}(?:```|~~~)",),
     "manifest": (

@@ -14,7 +14,7 @@ _CODES_BY_SEVERITY: Mapping[Severity, str] = {
     "error": """
         allocator-unknown  device-filter-invalid  entry-count-mismatch  fraction-invalid
         fraction-with-virtual-devices  gpu-missing  gpu-shared  host-unavailable  label-repeated
-        limit-in-bytes  limit-invalid  limits-exceed-gpu  no-cpu-device  no-memory-left
+        limit-in-bytes  limit-invalid  limit-lost  limits-exceed-gpu  no-cpu-device  no-memory-left
         ordinal-count-mismatch  priority-count-mismatch  priority-out-of-range  session-refused
         setting-rejected  sms-device-unknown  sms-exceed-gpu  sms-unsupported
         thread-count-invalid  unified-memory-unsupported  unreadable  variable-fatal

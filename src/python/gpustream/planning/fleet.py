@@ -14,7 +14,8 @@ from gpustream.config.notices import Fails, Found, ReadConfig
 from gpustream.errors import Error, InputError
 from gpustream.planning.findings import Finding, Findings
 from gpustream.planning.model import Host, Plan
-from gpustream.planning.planner import host_of, plan_config, with_lines
+from gpustream.planning.planner import host_of, with_lines
+from gpustream.planning.process import plan_in_process
 from gpustream.planning.sharing import Sharing
 from gpustream.planning.visibility import shown_gpus
 
@@ -73,7 +74,7 @@ def _check(read: Found, host: Host | Error, sms: Mapping[str, int] | None) -> _C
         fix = "Mend the host, or take it out of the fleet."
         return failed(host, Finding("host-unavailable", "error", "", message, fix))
     try:
-        plan = plan_config(read, host, sms)
+        plan = plan_in_process(read, host, sms)
     except InputError as error:
         return failed(error, unreadable(error))
     findings = (*plan.findings, *_unchecked(plan, host_of(read, host, Findings())))

@@ -159,7 +159,7 @@ def on_host(read: ReadConfig, host: Host) -> ReadConfig:
 def reading_findings(read: ReadConfig) -> list[Finding]:
     found = [Finding(n.code, n.severity, n.field, str(n), n.fix, n.line) for n in read.notices]
     is_empty = not (read.config.ListFields() or read.env or read.on_host)
-    if is_empty and _is_file(read) and read.form != "variables":
+    if is_empty and _is_file(read) and read.form not in ("variables", "python"):
         message = "The file sets nothing, so TensorFlow's defaults apply."
         fix = "If that is not meant, check the step that wrote the file."
         if read.form == "serving-flags":

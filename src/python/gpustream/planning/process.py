@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from gpustream._util.sizes import format_size
 from gpustream._util.wording import quote
-from gpustream.planning.findings import Finding, Findings
+from gpustream.planning.findings import Finding, Findings, by_severity
 from gpustream.planning.limits import FRACTION
 from gpustream.planning.model import Host, Plan, PlannedDevice
 from gpustream.planning.planner import host_of, on_host, plan_config, with_lines
@@ -25,11 +24,13 @@ _Fixed: TypeAlias = dict[object, tuple[Any, str]]  # for each thing, its value a
 
 _INTRA = "intra_op_parallelism_threads"
 _INTER = "inter_op_parallelism_threads"
+_GROWTH = "gpu_options.allow_growth"
 _LIMIT_FIELDS = (
     f"{EXPERIMENTAL}.gpu_system_memory_size_in_mb",
     FRACTION,
     f"{EXPERIMENTAL}.num_virtual_devices_per_gpu",
 )
+_SIZE_FIELDS = (ENTRIES, *_LIMIT_FIELDS)
 _SAME_OR_APART = "Give every config in the process the same value, or use separate processes."
 
 
@@ -63,9 +64,45 @@ def open_in_turn(reads: Sequence[ReadConfig], host: Host) -> list[Session]:
     if host.gpus is None:
         # Enough GPUs for all that the configs name, so that their devices can be compared.
         named = [device.gpu for read in reads for device in plan_config(read, host).devices]
-        host = dataclasses.replace(host, assumed_gpu_count=min(max(named, default=0) + 1, 16))
+        host = replace(host, assumed_gpu_count=min(max(named, default=0) + 1, 16))
     fixed: _Fixed = {}
-    return [_Opening(read, host, fixed).session() for read in reads]
+    sessions = []
+    for read in reads:
+        read = on_host(read, host_of(read, host, Findings()))
+        for other in read.earlier:
+            _Opening(_named(other, read), host, fixed).session()
+        sessions.append(_Opening(read, host, fixed).session())
+    return sessions
+
+
+def plan_in_process(read: ReadConfig, host: Host, sms: Mapping[str, int] | None = None) -> Plan:
+    """The plan for `read`, with the devices that it really gets after its program's other calls."""
+    plan = plan_config(read, host, sms)
+    read = on_host(read, host_of(read, host, Findings()))
+    devices, findings = plan.devices, list(plan.findings)
+    if read.earlier or read.later:
+        own = replace(read, source=f"the config at line {read.line}")
+        session, *later = open_in_turn([own, *(_named(each, read) for each in read.later)], host)
+        rejected = (f for each in later for f in each.conflicts if f.code == "setting-rejected")
+        findings += (*session.conflicts, *rejected)
+        built = (plan_config(_named(each, read), host).devices for each in read.earlier[::-1])
+        first = {device.name: device for each in built for device in each}
+        devices = tuple(first.get(device.name, device) for device in devices)
+    notices = [notice for each in (*read.earlier, read) for notice in each.notices]
+    unknown = [notice.field for notice in notices if notice.code == "setting-unchecked"]
+    if any(f.startswith(_SIZE_FIELDS) or f in ("ConfigProto", "gpu_options") for f in unknown):
+        devices = tuple(replace(device, memory_limit_bytes=None) for device in devices)
+    if (devices, tuple(findings)) == (plan.devices, plan.findings):
+        return plan
+    if any(each.code == "setting-rejected" for each in findings):
+        return replace(plan, tensorflow_accepts=False, devices=(), findings=by_severity(findings))
+    return replace(plan, devices=devices, findings=by_severity(findings))
+
+
+def _named(other: ReadConfig, read: ReadConfig) -> ReadConfig:
+    """Another call of `read`'s program, which has the same variables and GPUs."""
+    source = f"{other.place} at line {other.line}"
+    return replace(other, source=source, env=read.env, gpu_request=read.gpu_request)
 
 
 class _Opening:
@@ -73,8 +110,7 @@ class _Opening:
 
     def __init__(self, read: ReadConfig, host: Host, fixed: _Fixed) -> None:
         self._host, self._fixed = host_of(read, host, Findings()), fixed
-        self._read = on_host(read, self._host)
-        self._findings = Findings()
+        self._read, self._findings = read, Findings()
 
     def session(self) -> Session:
         plan = plan_config(self._read, self._host)
@@ -126,7 +162,11 @@ class _Opening:
             if is_set:
                 message = f"TensorFlow ignores it. {message}"
             code = "setting-ignored" if is_set else "setting-inherited"
-            self._findings.add(code, field, message, _SAME_OR_APART)
+            if is_set and self._read.earlier and field.startswith((_GROWTH, *_SIZE_FIELDS)):
+                fix = "Give the config to the first call that makes devices, or drop that call."
+                self._findings.add("limit-lost", field, message, fix)
+            else:
+                self._findings.add(code, field, message, _SAME_OR_APART)
         return value
 
     def _is_set(self, field: str) -> bool:
@@ -168,12 +208,12 @@ class _Opening:
     def _build(self, device: PlannedDevice, plan: Plan) -> None:
         self._fixed.setdefault((device.name, "gpu"), (device.gpu, self._read.source))
         entries = self._read.config.gpu_options.experimental.virtual_devices
-        limit_field = next(filter(self._is_set, (ENTRIES, *_LIMIT_FIELDS)), FRACTION)
+        limit_field = next(filter(self._is_set, _SIZE_FIELDS), FRACTION)
         priority_field = f"{ENTRIES}[0].priority" if entries and entries[0].priority else None
         properties = {
             "memory limit": (_describe_limit(device, plan), limit_field),
             "priority": (device.tensorflow_priority, priority_field or ENTRIES),
-            "growth": (device.grow, "gpu_options.allow_growth"),
+            "growth": (device.grow, _GROWTH),
             "allocator": (
                 plan.setting("tensorflow_allocator").value,
                 f"{EXPERIMENTAL}.use_cuda_malloc_async",

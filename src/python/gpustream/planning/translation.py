@@ -34,7 +34,7 @@ def to_config(read: ReadConfig, gpus: Any = None) -> ConfigProto:
     if read.on_host and gpus is not None:
         return read.for_gpu_count(len(plan_for_writing(read, gpus).gpus or ())).config
     if read.on_host:
-        if read.on_host(7)[0] != read.on_host(8)[0]:
+        if read.on_host(1).config != read.on_host(8).config:
             logging.getLogger("gpustream").warning(
                 "the code's config differs with the number of GPUs, and this is for the fewest "
                 "that it needs; describe another host with --gpu or gpus="

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpustream.cli import output, verdicts
+from gpustream.config.notices import NoConfig
 from gpustream.planning import Finding
 from gpustream.planning.findings import by_severity
 from gpustream.planning.fleet import Result
@@ -16,6 +17,9 @@ from gpustream.planning.waivers import Policy
 
 if TYPE_CHECKING:
     from gpustream.runtime.live import LiveReport
+
+# A config in a file of its own may be meant for gpustream's runtime. The rest are TensorFlow's.
+_ALONE = ("text", "json", "binary", "hex", "base64")
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,10 @@ class Outcome:
 
     @classmethod
     def of(cls, result: Result, policy: Policy, live: LiveReport | None = None) -> Outcome:
-        plan = dataclasses.replace(result.plan, findings=policy.keep(result.plan.findings))
+        findings, read = policy.keep(result.plan.findings), result.read
+        if read and not live and read.slices is None and (read.line or read.form not in _ALONE):
+            findings = tuple(each for each in findings if each.code != "not-acted-on")
+        plan = dataclasses.replace(result.plan, findings=findings)
         if result.failure:
             code = output.exit_code_for(result.failure)
         elif policy.fails(plan.findings) or (live and not live.ok):
@@ -42,14 +49,21 @@ class Outcome:
     def verdict(self) -> str:
         """Such as "ok (1 note; TensorFlow accepts it)"."""
         plan = self.result.plan
-        if self.has("unreadable"):
-            return "FAILED (cannot be read)"
-        if self.has("host-unavailable"):
+        if isinstance(self.result.failure, NoConfig):
+            return "FAILED (no config was found)"
+        if self.has("unreadable") or self.has("host-unavailable"):
             return "FAILED (not checked)"
         parts = [verdicts.tally(plan.findings)]
-        is_slices = self.result.read is not None and self.result.read.slices is not None
-        if plan.tensorflow_accepts is not None and not (is_slices or self.has("code-fails")):
-            parts.append(f"TensorFlow {'accepts' if plan.tensorflow_accepts else 'refuses'} it")
+        if self.exit_code and plan.ok and not self.result.failure and not self.live:
+            parts[0] += ", under --strict"
+        # That TensorFlow accepts a config which fails is no comfort, so it is left to the JSON.
+        if self.result.read and self.result.read.slices is None:
+            if plan.tensorflow_accepts is False:
+                parts.append("TensorFlow refuses it")
+            elif self.has("setting-unchecked"):
+                parts.append("not everything was checked")
+            elif plan.tensorflow_accepts and not self.exit_code:
+                parts.append("TensorFlow accepts it")
         if self.has("gpus-unchecked") and not self.exit_code:
             parts.append("not every GPU was checked")
         if self.live and (checks := self.live.checks):

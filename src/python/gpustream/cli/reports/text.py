@@ -9,7 +9,7 @@ from gpustream._util.sizes import format_size
 from gpustream._util.wording import counted, visible
 from gpustream.cli import output, verdicts
 from gpustream.cli.reports.outcome import Outcome, hosts_by_finding
-from gpustream.planning import Plan, PlannedDevice
+from gpustream.planning import Plan
 from gpustream.planning.gpus import any_simulated
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def print_outcome(outcome: Outcome, *, first: bool) -> None:
     _print_gpus(result.plan)
     if result.plan.devices:
         output.print_text()
-        _print_devices(result.plan.devices)
+        _print_devices(result.plan)
     verdicts.print_findings(result.plan.findings)
     if outcome.live and outcome.live.checks:
         _print_checks(outcome.live)
@@ -82,19 +82,20 @@ def _print_gpus(plan: Plan) -> None:
         )
 
 
-def _print_devices(devices: Sequence[PlannedDevice]) -> None:
+def _print_devices(plan: Plan) -> None:
+    devices, unknown = plan.devices, "not known" if plan.gpus else "by the card"
     limits = [device.memory_limit_bytes for device in devices]
     columns: dict[str, Sequence[object]] = {
         "DEVICE": [device.name for device in devices],
         "GPU": [device.gpu for device in devices],
-        "MEMORY LIMIT": [
-            "by the card" if limit is None else format_size(limit) for limit in limits
-        ],
+        "MEMORY LIMIT": [unknown if limit is None else format_size(limit) for limit in limits],
         "PRIORITY": [device.priority for device in devices],
     }
     if any(device.priority != device.tensorflow_priority for device in devices):
         columns["IN TENSORFLOW"] = [device.tensorflow_priority for device in devices]
     columns["GROWS"] = ["yes" if device.grow else "no" for device in devices]
+    if any(f.code == "setting-unchecked" and "growth" in f.field for f in plan.findings):
+        columns["GROWS"] = ["not known"] * len(devices)
     if any(device.sms for device in devices):
         columns["SMS"] = [device.sms or "shared" for device in devices]
     output.print_table(list(columns), zip(*columns.values(), strict=True))

@@ -1,235 +1,215 @@
-"""Calls and assignments: all that can change a config, a list or a dict."""
+"""Calls and assignments: all that can change a config, a variable, a list or a dict."""
 
 from __future__ import annotations
 
 import ast
 import re
 from abc import abstractmethod
-from contextlib import suppress
 from typing import Any
 
-from gpustream._util.unreadable import Unreadable
-from gpustream.config.schema import ConfigProto
-from gpustream.deployed.python import constants
-from gpustream.deployed.python.drafts import Field
-from gpustream.deployed.python.expressions import Expressions, is_setter
-from gpustream.deployed.python.program import NOT_MODELLED, ONLY_LOOKS, Arguments
-from gpustream.deployed.python.survey import CHANGING_METHODS
-from gpustream.deployed.python.tf_config import SETTERS
-from gpustream.deployed.python.values import (
-    MAX_ITEMS,
-    Container,
-    Function,
-    NotKnown,
-    Raised,
-    Unknown,
-    content_of,
-    dotted,
-    first_foreign,
-    plain,
-)
+from gpustream.deployed.python import constants, effects, messages
+from gpustream.deployed.python.expressions import Expressions
+from gpustream.deployed.python.messages import CONFIG, Message
+from gpustream.deployed.python.tf_config import Physical
+from gpustream.deployed.python.values import Call, Function, Raised, Unknown, within
 
-_TOP_FIELDS = "|".join(name for name in ConfigProto.DESCRIPTOR.fields_by_name if "_" in name)
-# A path that can only lead into a config.
-_INTO_A_CONFIG = re.compile(
-    rf"(gpu|graph)_options\.\w|(?i:conf|cfg|proto)\w*(\(\))?\.({_TOP_FIELDS})\b|'tf_session_args'\]."
-    r"|\.tf_session_args[\[.]"
+_ONLY_LOOKS = re.compile(r"(.*\.)?(p?print|repr|type|isinstance|info|debug|warn(ing)?|error|log)")
+_DECLARES_OPTION = re.compile(r".*\b(add_argument|add_option|option|DEFINE_\w+)")
+_CALLS_MAIN = re.compile(r".*\b(app\.run|Fire|typer\.run)")
+_CHANGES_MESSAGE = re.compile(r"(Copy|Merge|Parse)From(String)?|Clear")
+_PARSES = re.compile(r".*(text|json)_format\.(Parse|Merge|ParseDict)")
+_POOL, _ENTRY = (
+    "tensorflow.ThreadPoolOptionProto",
+    "tensorflow.GPUOptions.Experimental.VirtualDevices",
 )
-_PROTOBUF_CHANGERS = (*CHANGING_METHODS, "add", "CopyFrom", "MergeFrom", "ParseFromString")
+_STARTS_PROCESS = re.compile(r"subprocess\.[\w().]+|os\.(system|popen|(exec|spawn)v\w*)")
 
 
 class Calls(Expressions):
-    #: Counts the steps that could raise for a reason that is not known here.
-    opaque_steps = 0
+    drafts: list[Message]
+    discarded: ast.expr | None = None  # the call that is a statement by itself
 
     @abstractmethod
-    def run_function(self, function: Function, arguments: Arguments) -> Any:
-        """What it returns, or NOT_MODELLED if it is not followed."""
-
-    @abstractmethod
-    def follow_later(self, function: Function) -> None:
-        """Code that is not followed may call it, with any arguments."""
+    def run_function(self, function: Function, call: Call) -> Any: ...
 
     def call(self, node: ast.Call) -> Any:
-        function, owner, method = None, None, ""
+        owner, method = Unknown(), ""
         if isinstance(node.func, ast.Attribute):
             owner, method = self.value(node.func.value), node.func.attr
-            if isinstance(owner, Unknown):
-                function = self.attribute(owner, node.func)
-        else:
-            function = self.value(node.func)
-        arguments = self._arguments(node)
+        function = self.attribute(owner, method) if method else self.value(node.func)
+        values, rest = self.unpacked(node.args)
+        names, given = [k.arg or ... for k in node.keywords], [k.value for k in node.keywords]
+        keywords, more = self.entries(names, given)
+        call = Call(values, {str(k): v for k, v in keywords.items()}, node.lineno, rest or more)
+        if isinstance(node.func, ast.Attribute) and not isinstance(owner, Unknown):
+            return self._call_method(node.func.value, owner, method, call)
         if isinstance(function, Function):
-            if (result := self.run_function(function, arguments)) is not NOT_MODELLED:
-                return result
-            return self._opaque(function.node.name, arguments)
-        if function is None:
-            return self._call_method(owner, method, arguments, node)
+            return self.run_function(function, call)
         path = function.path if isinstance(function, Unknown) else ""
-        values, keywords = arguments.values, arguments.keywords
-        if isinstance(node.func, ast.Name) and is_setter(function) and function.branch:
-            with self.under(function.branch):
-                return self.program.call(path, arguments)
-        if (result := self.program.call(path, arguments)) is not NOT_MODELLED:
-            return result
-        if path == "getattr" and values[1:] and isinstance(values[1], str) and values[1] in SETTERS:
-            return Unknown(values[1])
+        if isinstance(start := self.attributes.get(f"{path}.__init__"), Function):
+            self.run_function(start, call)
+            return function
+        return self._call_library(path, call, node)
+
+    def _call_method(self, node: ast.expr, owner: Any, name: str, call: Call) -> Any:
+        if isinstance(owner, Message) and _CHANGES_MESSAGE.fullmatch(name):
+            self.process.receive(call)
+            return owner.call(name, call if self.is_sure else Call([], {}, call.line, Unknown()))
+        if isinstance(owner, list) and name == "add":  # only protobuf's lists have that
+            kind = _POOL if "thread_pool" in ast.unparse(node) else _ENTRY
+            owner.append(Message(kind, call.line).call("", call))
+            return owner[-1]
+        if owner is self.environ:
+            return self._call_environ(node, name, call)
+        self.process.hand_on(owner if name.startswith("Serialize") else None)
+        is_change = isinstance(owner, list | dict) and constants.CHANGERS.fullmatch(name)
+        may_not_run = is_change and not self.is_sure and name != "__setitem__"
+        result = Unknown()
+        if constants.METHODS.fullmatch(name) and not (call.rest or may_not_run):
+            result = constants.compute(getattr(owner, name, None), call.values, call.keywords)
+        if is_change and isinstance(result, Unknown):
+            self._forget_content(node, owner, call)
+        return (
+            self.texts.derive([owner, call], result, call.line)
+            if isinstance(owner, str)
+            else result
+        )
+
+    def _call_environ(self, node: ast.expr, name: str, call: Call) -> Any:
+        (key, value), before = call.named("key", "default"), dict(self.environ)
+        if name == "get" and str(key) not in before:
+            return self.default(str(key), value, self.survey.matters(node))
+        result = constants.compute(getattr(self.environ, name, None), call.values, call.keywords)
+        for variable in before.keys() - self.environ.keys():
+            self.process.env.pop(variable, None)
+        for variable, value in self.environ.items():
+            if variable not in before or value != before[variable]:
+                self.process.set_variable(str(variable), value, call.line)
+        return result
+
+    def _forget_content(self, node: ast.expr, container: Any, call: Call) -> None:
+        self.process.hand_on([container, call])
+        if isinstance(container, dict):
+            container.update(dict.fromkeys(container, Unknown()))
+        else:
+            container[:] = [Unknown()]
+        if isinstance(node, ast.Name):
+            self.scope[node.id] = Unknown(node.id)
+
+    def _call_library(self, path: str, call: Call, node: ast.Call) -> Any:
+        owner, _, last = path.rpartition(".")
+        first, second, third, *_ = *call.values, None, None, None
+        if descriptor := messages.message_type(owner if last == "FromString" else path):
+            self.process.receive(call)
+            self.drafts.append(made := Message(descriptor.full_name, call.line).call("", call))
+            made.lines |= {each.arg: each.lineno for each in node.keywords if each.arg}
+            return made
+        if _PARSES.fullmatch(path) and isinstance(second, Message):
+            self.texts.written.pop(str(first), None)
+            text = first.decode(errors="replace") if isinstance(first, bytes) else first
+            return second.call(last, Call([text], {}, call.line))
+        if path in constants.FUNCTIONS and not call.rest:
+            result = constants.compute(constants.FUNCTIONS[path], call.values, call.keywords)
+            return self.texts.derive(call.values, result, call.line) if last == "dedent" else result
+        if path in ("os.getenv", "os.putenv"):
+            return self._call_environ(node, "get" if last == "getenv" else "__setitem__", call)
+        if path == "vars" or (path == "getattr" and isinstance(second, str)):
+            return first if path == "vars" else self.attribute(first, str(second))
+        if path == "setattr":
+            return self._set_attribute(first, second, third, call.line)
         if path in ("sys.exit", "exit", "quit", "os._exit"):
-            is_fault = bool(values) and not isinstance(values[0], Unknown) and bool(values[0])
-            raise Raised("SystemExit", "it exits" * is_fault, node.lineno, is_fault=False)
-        if path == "setattr" and len(values) == 3 and isinstance(values[0], Field):
-            if isinstance(values[1], str):
-                return values[0].store(values[1], values[2], node.lineno, self.program.branches)
-            cause = "which field setattr sets is not known"
-            return values[0].draft.refuse(Unreadable("field-not-known", cause, node.lineno))
-        if constants.is_builtin(path) and not arguments.rest:
-            if any(isinstance(value, Field) for value in values):
-                return Unknown(f"{path}()")
-            made = self.derived(
-                values, lambda: constants.call_builtin(path, values, keywords), node
-            )
-            return (
-                Container(made, self.program.branches, lines=arguments.lines)
-                if path == "dict"
-                else made
-            )
-        if method in _PROTOBUF_CHANGERS and isinstance(function, Unknown):
-            self._change_unknown(function, node.lineno)
-        if not ONLY_LOOKS.fullmatch(path.rpartition(".")[2]):
-            for given in (*node.args, *(keyword.value for keyword in node.keywords)):
-                self._forget_attributes(dotted(given), Unknown(f"{path}(), which may change it"))
-        return self._opaque(path, arguments)
+            raise Raised("SystemExit", call.line)
+        if re.fullmatch(r"(hvd|horovod[\w.]+)\.local_rank", path):
+            return self.default("local_rank()", 0, self.survey.matters(node))
+        if _CALLS_MAIN.fullmatch(path):
+            if isinstance(main := call.named("main")[0] or self.scope.get("main"), Function):
+                return self.run_function(main, Call([], {}, 0))
+        elif _DECLARES_OPTION.fullmatch(path):
+            self._declare_option(call, is_flag="DEFINE_" in path)
+        elif last == "set_defaults":
+            self.options |= call.keywords
+        elif last in ("parse_args", "parse_known_args") and isinstance(first, list) and first:
+            self.options.clear()
+        elif _STARTS_PROCESS.fullmatch(path):
+            self.texts.start(last, call, call.keywords.get("env", self.environ))
+        elif _ONLY_LOOKS.fullmatch(path):
+            return Unknown()
+        elif not effects.in_tensorflow(path):
+            self._lend(path, call, node)
+        return self.process.call(path, call, self.is_sure)
 
-    def _forget_attributes(self, owner: str, unknown: Unknown) -> None:
-        for attribute in self.program.attributes.get(owner, ()):
-            if not isinstance(self.scope.get(name := f"{owner}.{attribute}"), Field | None):
-                self.scope[name] = unknown
+    def _lend(self, path: str, call: Call, node: ast.Call) -> None:
+        """Code in another file may change what it gets, or call a function that changes globals."""
+        for given, value in zip(node.args, call.values, strict=False):
+            if isinstance(value, Message):
+                self.process.lent[id(value)] = (value, Unknown(path))
+            elif node is self.discarded and isinstance(value, list | dict):
+                is_ours = value is self.environ or any(isinstance(v, Physical) for v in value)
+                if not is_ours:
+                    self._forget_content(given, value, call)
+        for function in (each for each in within(call) if isinstance(each, Function)):
+            if any(isinstance(each, ast.Global) for each in function.node.body):
+                self.forget(function.node)
 
-    def _opaque(self, path: str, arguments: Arguments) -> Unknown:
-        self.opaque_steps += path != "print"
-        for value in (*arguments.values, *arguments.keywords.values()):
-            if isinstance(value, Function):
-                self.follow_later(value)
-        return self.program.hand_on(path, arguments)
+    def forget(self, *nodes: Any) -> None:
+        """The numbers and strings that these nodes assign are no longer known."""
+        for name, value in list(self.scope.items()) if nodes else ():
+            lines = self.survey.stores.get(name, ()) if isinstance(value, int | float | str) else ()
+            if any(node.lineno <= line <= node.end_lineno for node in nodes for line in lines):
+                self.scope[name] = Unknown(name)
 
-    def _arguments(self, node: ast.Call) -> Arguments:
-        arguments = Arguments([], {}, node.lineno)
-        try:
-            arguments.values = self.unpacked(node.args)
-        except NotKnown as error:
-            arguments.rest = error.unknown
-        for keyword in node.keywords:
-            value = self.value(keyword.value)
-            self.program.keep_if_session_arguments(keyword.arg, value, keyword.lineno)
-            try:
-                given = {keyword.arg: value} if keyword.arg else content_of(value)
-            except NotKnown as error:
-                arguments.rest = error.unknown
-                continue
-            if not (isinstance(given, dict) and all(isinstance(name, str) for name in given)):
-                arguments.rest = Unknown()
-                continue
-            arguments.keywords |= given
-            lines = value.lines if isinstance(value, Container) and not keyword.arg else {}
-            arguments.lines |= {name: lines.get(name, keyword.lineno) for name in given}
-        return arguments
-
-    def _call_method(self, owner: Any, name: str, arguments: Arguments, node: ast.Call) -> Any:
-        values, keywords, line = arguments.values, arguments.keywords, arguments.line
-        if isinstance(owner, Field):
-            if arguments.rest:
-                owner.draft.refuse(arguments.rest.refusal(f"what {name} is given", line))
-            return owner.call(name, values, keywords, line, self.program.branches)
-        if isinstance(owner, Container) and name in (*CHANGING_METHODS, "popitem"):
-            return self.change(owner, name, arguments)
-
-        def result() -> Any:
-            if arguments.rest:
-                raise NotKnown(arguments.rest)
-            return constants.call_method(owner, name, values, keywords)
-
-        return self.derived([owner, *values, *keywords.values()], result, node)
-
-    def change(self, container: Container, method: str, arguments: Arguments) -> Unknown:
-        """Call a method that changes a list or a dict."""
-        values = arguments.values
-        self.program.keep_alive(values)
-        try:
-            if branch := first_foreign(self.program.branches, container.made_under):
-                raise NotKnown(Unknown("", branch))
-            if arguments.rest or method == "sort" or len(container.content) > MAX_ITEMS:
-                raise NotKnown(arguments.rest or Unknown())
-            if method in ("extend", "update"):
-                values = [content_of(value) for value in values]
-            elif method != "append":
-                values = [*plain(values[:1]), *values[1:]]
-            getattr(container.content, method)(*values, **arguments.keywords)
-            container.doubt = container.doubt or container.lent
-        except NotKnown as error:
-            container.doubt = error.unknown
-        except (AttributeError, LookupError, TypeError, ValueError):
-            container.doubt = Unknown()
-        return Unknown()
+    def _declare_option(self, call: Call, is_flag: bool) -> None:
+        names, given = [each for each in call.values if isinstance(each, str)], call.keywords
+        switch = {"store_true": False, "store_false": True}.get(str(given.get("action")), Unknown())
+        value = call.values[1] if is_flag and call.values[1:] else given.get("default", switch)
+        if isinstance(kind := given.get("type"), Unknown) and isinstance(value, str):
+            value = constants.compute(constants.FUNCTIONS.get(kind.path), [value], {})
+        long = [each for each in names if each.startswith("--") and not is_flag]
+        for flag in (long or names)[:1]:
+            name = str(given.get("dest", flag)).lstrip("-").replace("-", "_")
+            is_open = given.get("required") or self.options.get(name, value) != value
+            self.options[name] = Unknown(name) if is_open or value == Unknown() else value
 
     def assign(self, target: ast.expr, value: Any) -> None:
-        line = target.lineno
+        if not (self.is_sure or isinstance(value, Unknown | Function)):
+            self.process.hand_on(value)
+            value = Unknown()
         match target:
             case ast.Name(id=name):
-                old = self.scope.maps[0].get(name)
-                if isinstance(old, Field) and old is not value and not old.path:
-                    is_held = any(each is old for n, each in self.scope.items() if n != name)
-                    is_sure = not first_foreign(self.program.branches, old.draft.made_under)
-                    old.draft.is_replaced |= is_sure and not is_held
-                self._forget_attributes(name, Unknown(f"the new {name}", line=line))
-                self.scope[name] = value
+                tables = self.scope.maps
+                if name in tables[0].get("<global>", ()):
+                    tables = [each for each in tables[1:] if name in each] or tables[-1:]
+                if not self.is_sure:
+                    self.process.hand_on(tables[0].get(name))
+                tables[0][name] = Unknown(name) if value == Unknown() else value
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
-                items = self.items(value)
-                if items is None or len(items) != len(targets):
-                    items = [value if isinstance(value, Unknown) else Unknown()] * len(targets)
-                for each, item in zip(targets, items, strict=True):
-                    self.assign(each, item)
-            case ast.Starred():
-                self.assign(target.value, Unknown())
-            case ast.Attribute(attr=name):
-                owner = self.value(target.value)
-                self.program.keep_if_session_arguments(name, value, line)
-                if isinstance(owner, Field):
-                    owner.store(name, value, line, self.program.branches)
-                elif isinstance(owner, Unknown):
-                    self._change_unknown(
-                        Unknown(f"{owner.path}.{name}", owner.branch, owner.drafts), line
-                    )
-                    self.scope[dotted(target)] = value
-                    self.scope.pop("", None)
-                    if isinstance(value, int | float | str | Container) and dotted(target):
-                        self.program.attributes.setdefault(dotted(target.value), set()).add(name)
+                if not isinstance(value, list | tuple) or len(value) != len(targets):
+                    value = [Unknown(f"{getattr(value, 'path', '')}[]")] * len(targets)
+                for each, item in zip(targets, value, strict=True):
+                    self.assign(each.value if isinstance(each, ast.Starred) else each, item)
+            case ast.Attribute():
+                self._set_attribute(self.value(target.value), target.attr, value, target.lineno)
             case ast.Subscript():
-                self._assign_item(self.value(target.value), self.value(target.slice), value, line)
+                owner, key = self.value(target.value), self.value(target.slice)
+                if isinstance(owner, list | dict):
+                    call = Call([key, value], {}, target.lineno)
+                    self._call_method(target.value, owner, "__setitem__", call)
+                self._set_attribute(owner, key, value, target.lineno)
 
-    def _assign_item(self, owner: Any, key: Any, value: Any, line: int) -> None:
-        self.program.keep_if_session_arguments(key, value, line)
-        if isinstance(owner, Field):
-            owner.store(key, value, line, self.program.branches)
-        elif isinstance(owner, Container):
-            self.change(owner, "__setitem__", Arguments([key, self._spread(key, value)], {}, line))
-            with suppress(TypeError):
-                owner.lines[key] = line
-        elif isinstance(owner, Unknown) and owner.name == "environ":
-            self.program.set_variable(key, value, line)
-        elif isinstance(owner, Unknown):
-            self._change_unknown(Unknown(f"{owner.path}[]", owner.branch, owner.drafts), line)
-
-    def _spread(self, key: Any, value: Any) -> Any:
-        return self.items(value) if isinstance(key, slice) else value
-
-    def _change_unknown(self, target: Unknown, line: int) -> None:
-        """Something is changed that is not followed. Refuse, if it may be a config."""
-        for draft in target.drafts:
-            if target.branch:
-                draft.refuse(target.branch.refusal("which config is changed", line))
-            elif _INTO_A_CONFIG.search(target.path):
-                draft.check_not_lent()
-        is_explained = any(draft.refusal for draft in target.drafts)
-        if not is_explained and _INTO_A_CONFIG.search(target.path):
-            cause = "this changes a config that is made elsewhere, so the whole is not known"
-            self.program.refusals.append(Unreadable("made-elsewhere", cause, line))
+    def _set_attribute(self, owner: Any, name: Any, value: Any, line: int) -> None:
+        path = owner.path if isinstance(owner, Unknown) else ""
+        if re.search(r"\.(gpu_options|tf_session_args)\b", path):
+            # The config is made elsewhere, so only what the code sets here is known.
+            self.process.hand_on(made := Message(CONFIG, line).call("", Call([], {}, line, owner)))
+            if path.endswith("gpu_options"):
+                owner = self.attributes[path] = made.field("gpu_options")
+        if isinstance(owner, Message) and isinstance(name, str):
+            owner.store(name, value, line)
+        elif isinstance(owner, Message):
+            owner.layers.append(Unknown())
+        elif name == "tf_session_args":
+            self.session_arguments[id(value)] = (value, line)
+        elif path and isinstance(name, str):
+            self.attributes[f"{path}.{name}"] = value
+        if path not in self.survey.classes:  # then the file's own methods show what becomes of it
+            self.process.hand_on(value)

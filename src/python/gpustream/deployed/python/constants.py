@@ -4,149 +4,77 @@ from __future__ import annotations
 
 import ast
 import base64
+import copy
 import math
 import operator
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
-from gpustream.deployed.python.values import MAX_ITEMS, NotKnown, Unknown, content_of, plain
+from gpustream.deployed.python.values import MAX_ITEMS, Unknown, first_unknown, within
 
 _MAX_CHARACTERS = 1 << 20
-_MAX_NUMBER = 1 << 128
-
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.BitOr: operator.or_,
-    ast.BitAnd: operator.and_,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Not: operator.not_,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.In: lambda item, whole: item in whole,
-    ast.NotIn: lambda item, whole: item not in whole,
+OPERATORS: dict[type, Any] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
+    **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
+    **{ast.Pow: operator.pow, ast.LShift: operator.lshift, ast.RShift: operator.rshift},
+    **{ast.BitOr: operator.or_, ast.USub: operator.neg, ast.Not: operator.not_},
+    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_},
+    **{ast.IsNot: operator.is_not, ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b},
 }
-# These only arrange their items, which need not be known.
-_ARRANGING = (ast.Add, ast.Mult, ast.BitOr, ast.Not, ast.Is, ast.IsNot)
-_ARRANGERS: dict[str, Callable[..., Any]] = {
-    "len": len,
-    "list": list,
-    "tuple": tuple,
-    "dict": dict,
-    "bool": bool,
-    "copy.copy": lambda value: value.copy(),
-    "enumerate": lambda *given, **more: list(enumerate(*given, **more)),
-    "zip": lambda *given, **more: list(zip(*given, **more)),  # noqa: B905
-    "reversed": lambda given: list(reversed(given)),
-}
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (int, float, str, abs, min, max, sum, sorted, any, all)},
+# These only arrange the items of a list or a dict, which need not be known.
+_ARRANGE: Any = (len, list, tuple, dict, enumerate, zip, reversed)
+_SHALLOW = (*_ARRANGE, copy.copy, operator.add, operator.getitem, operator.is_, operator.is_not)
+_NUMERIC: Any = (int, float, str, bool, abs, min, max, sum, sorted, any, all)
+FUNCTIONS: dict[str, Any] = {
+    **{each.__name__: each for each in (*_ARRANGE, *_NUMERIC)},
+    **{"math.floor": math.floor, "math.ceil": math.ceil, "textwrap.dedent": textwrap.dedent},
+    **{"bytes.fromhex": bytes.fromhex, "base64.b64decode": base64.b64decode},
+    **{"copy.copy": copy.copy, "copy.deepcopy": copy.deepcopy},
     "round": lambda number, digits=None: round(number, digits and max(digits, -40)),
-    "range": lambda *given: list(range(*given)[: MAX_ITEMS + 1]),
-    "bytes": lambda given, *more: bytes(given if not isinstance(given, int) else None, *more),  # type: ignore[arg-type]
-    "bytes.fromhex": bytes.fromhex,
-    "base64.b64decode": base64.b64decode,
-    "math.floor": math.floor,
-    "math.ceil": math.ceil,
-    "textwrap.dedent": textwrap.dedent,
+    "range": lambda *given: range(*given)[: MAX_ITEMS + 1],
+    "bytes": lambda given, *more: bytes(given[:], *more),
 }
-_TEXT_METHODS = [
-    "format",
-    "join",
-    "strip",
-    "lstrip",
-    "rstrip",
-    "lower",
-    "upper",
-    "replace",
-    "split",
-    "encode",
-    "decode",
-]
-_READING_METHODS = ("get", "items", "keys", "values", "copy")
+CHANGERS = re.compile(r"append|extend|insert|update|pop|remove|clear|setdefault|__setitem__")
+METHODS = re.compile(
+    r"format|join|[lr]?strip|lower|upper|replace|split|(starts|ends)with|isdigit|(en|de)code"
+    rf"|get|items|keys|values|copy|{CHANGERS.pattern}"
+)
 _WIDE_OR_NESTED = re.compile(r"%[-+ #0.]*(\d{4}|\*)|\{[^{}]*(:[^{}]*(\d{4}|\{)|\.\D)")
 
 
-def operate(operation: ast.AST, *operands: Any) -> Any:
-    """Raises NotKnown, as do the others here, if an operand is not known or Python would raise."""
-    is_shallow = isinstance(operation, _ARRANGING)
-    values = [content_of(each) if is_shallow else plain(each) for each in operands]
+def compute(function: Any, values: list[Any], keywords: dict[str, Any]) -> Any:
+    """What the call gives, or an Unknown if an operand is not known or Python would raise."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    needed: list[Any] = [values, keywords]
+    if isinstance(owner, list | dict) or function in _SHALLOW:
+        keys = values[: name != "append"] if isinstance(owner, list | dict) else values
+        needed = [each for each in keys if not isinstance(each, list | tuple | dict)]
+    if unknown := first_unknown(needed):
+        return Unknown(f"({unknown.path})"[:200])
+    try:
+        if _is_too_costly(name, [owner, *values] if isinstance(owner, str) else values, needed):
+            return Unknown()
+        result = function(*values, **keywords)
+        if isinstance(result, Iterator | KeysView | ValuesView | ItemsView | range):
+            result = list(result)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return Unknown()
+    is_long = any(isinstance(v, list | tuple) and len(v) > MAX_ITEMS for v in (result, owner))
+    return Unknown() if is_long or (isinstance(result, int) and abs(result) >> 128) else result
+
+
+def _is_too_costly(name: str, values: list[Any], needed: list[Any]) -> bool:
     numbers = [abs(each) for each in values if isinstance(each, int)]
     sizes = [len(each) for each in values if isinstance(each, str | bytes | list | tuple)]
-    if isinstance(operation, ast.Pow | ast.LShift) and isinstance(values[1], int):
-        _require(values[1] <= 128)
-    elif isinstance(operation, ast.Mult) and numbers and sizes:
-        _require(numbers[0] * sizes[0] <= MAX_ITEMS)
-    elif isinstance(operation, ast.Mod) and sizes:
-        _check_template(values[0], values[1:])
-    _require(type(operation) in _OPERATORS)
-    return _bounded(_OPERATORS[type(operation)], values, {})
-
-
-def is_builtin(path: str) -> bool:
-    return path in _ARRANGERS or path in _FUNCTIONS
-
-
-def call_builtin(path: str, values: list[Any], keywords: dict[str, Any]) -> Any:
-    if path in _ARRANGERS:
-        given = [content_of(each) for each in values]
-        _require(all(isinstance(each, list | tuple | dict | str | int) for each in given))
-        return _bounded(_ARRANGERS[path], given, keywords)
-    return _bounded(_FUNCTIONS[path], plain(values), plain(keywords))
-
-
-def call_method(owner: Any, name: str, values: list[Any], keywords: dict[str, Any]) -> Any:
-    """A method that changes nothing, of text, a list or a dict."""
-    owner = content_of(owner)
-    if isinstance(owner, str | bytes) and name in _TEXT_METHODS:
-        values, keywords = plain(values), plain(keywords)
-        _check_template(owner, [values, keywords])
-        return _bounded(getattr(owner, name, None), values, keywords)
-    _require(isinstance(owner, list | dict) and name in _READING_METHODS)
-    result = _bounded(getattr(owner, name, None), [*plain(values[:1]), *values[1:]], {})
-    return list(result) if name in ("items", "keys", "values") else result
-
-
-def formatted(value: Any, conversion: int, specification: str) -> str:
-    """One field of an f-string."""
-    template = "{" + (f"!{chr(conversion)}" if conversion > 0 else "") + f":{specification}}}"
-    return str(call_method(template, "format", [value], {}))
-
-
-def _check_template(template: Any, values: Any) -> None:
-    text = template.decode("latin-1") if isinstance(template, bytes) else str(template)
-    is_wide = _WIDE_OR_NESTED.search(text.replace("{{", "").replace("}}", ""))
-    _require(not is_wide and len(text) * len(str(values)) <= 64 * _MAX_CHARACTERS)
-
-
-def _bounded(function: Any, values: list[Any], keywords: dict[str, Any]) -> Any:
-    try:
-        result = function(*values, **keywords)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        raise NotKnown(Unknown()) from None
-    if isinstance(result, int):
-        _require(abs(result) < _MAX_NUMBER)
-    elif isinstance(result, str | bytes | list | tuple | dict):
-        _require(len(result) <= (_MAX_CHARACTERS if isinstance(result, str | bytes) else MAX_ITEMS))
-    return result
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise NotKnown(Unknown())
+    characters = sum(len(each) + 1 for each in within(needed) if isinstance(each, str | bytes))
+    if name in ("pow", "lshift"):
+        return bool(values[1] > 128)
+    if name == "mul" and numbers and sizes:
+        return numbers[0] * sizes[0] > MAX_ITEMS
+    if name in ("mod", "format", "replace", "join") and isinstance(values[0], str | bytes):
+        is_wide = _WIDE_OR_NESTED.search(str(values[0]).replace("{{", "").replace("}}", ""))
+        return bool(is_wide) or sizes[0] * characters > 16 * _MAX_CHARACTERS
+    return characters > _MAX_CHARACTERS

@@ -1,252 +1,158 @@
-"""From Python source to its configs."""
+"""From Python source to its configs: those of each way through it, on any host."""
 
 from __future__ import annotations
 
-import ast
 import re
-import textwrap
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import TypeAlias
 
 from gpustream._util.unreadable import Unreadable
-from gpustream._util.wording import counted, excerpt
-from gpustream.config.field_lines import FieldLines
-from gpustream.config.notices import Fails, Found, Notice, ReadConfig
-from gpustream.config.schema import ConfigProto
-from gpustream.deployed.parts import TextReader, configs_in
-from gpustream.deployed.python.drafts import Draft, is_config, new_draft
-from gpustream.deployed.python.program import Arguments, Program
-from gpustream.deployed.python.statements import Statements
-from gpustream.deployed.python.survey import Survey
-from gpustream.deployed.python.tf_config import TfConfig
-from gpustream.deployed.python.values import Branch, Container, Raised, Unknown
-from gpustream.deployed.variables import known_variables
+from gpustream._util.wording import excerpt
+from gpustream.config.notices import Found, Notice, ReadConfig
+from gpustream.deployed.parts import Part, TextReader, configs_in
+from gpustream.deployed.python.parsing import parse
+from gpustream.deployed.python.runs import Run
+from gpustream.deployed.python.survey import Definition, Survey
 
-_MOST_GPUS = 16
-_CONFIGURES = re.compile(r"\bConfigProto\(|\bconfig\.(\w+\.)?set_\w+\(|tf_session_args")
-_IMPORTS = re.compile(r"(?m)^(import|from) (tensorflow|ray)\b")
-_OTHER_FILE = re.compile(r"(?m)^ *(```|~~~|>>> |In \[|apiVersion:|FROM )|<<-? ?['\"]?[A-Z]{2}")
-_OnHost = Callable[[int], tuple[ConfigProto, tuple[Notice, ...]]]
-_Env = dict[str, tuple[str | None, int]]
-
-
-@dataclass
-class _Entry:
-    """One way into the code: the module, or a function that only some other file calls."""
-
-    tf_config: TfConfig
-    drafts: list[Draft]
-    env: _Env
-    stop: Raised | None
+#: The function that is called, or None for the program, and which way unknown conditions go.
+_Way: TypeAlias = tuple[Definition | None, tuple[tuple[str, bool], ...]]
+_MOST_WAYS = 32  # through the program, and through each function
 
 
 def read_python(text: str, reader: TextReader) -> list[Found]:
     """The configs in `text`. The list is empty if it is not Python or holds none."""
-    if (tree := _parse(text)) is None:
+    if (tree := parse(text)) is None:
         return []
-    follow = cache(partial(_Run, tree, Survey(tree, text)))
-    run = follow(1)
-    if run.program.counts_gpus:
-        # The smallest host on which it does all that it does on a large one.
-        large = follow(_MOST_GPUS)
-        fits = (n for n in range(1, _MOST_GPUS) if not follow(n).lacks_a_gpu(large))
-        run = follow(next(fits, _MOST_GPUS))
-        if line := run.first_difference(large):
-            refusals = [each for each in large.configs(follow) if isinstance(each, Unreadable)]
-            cause = "the config depends on how many GPUs the host has"
-            return [*refusals] or [Unreadable("depends-on-gpu-count", cause, line)]
-    program = run.program
-    found = [*run.configs(follow), *program.refusals, *program.texts.refusals]
+    file = _File(survey := Survey(tree, text))
+    runs = list(file.runs.values())
+    is_set = any(run.process.configs or (run.drafts and not run.has_stopped) for run in runs)
+    if not is_set and any(run.has_empty_default for run in runs):
+        survey.trusts_empty_defaults = False  # a default such as None skips the settings
+        file = _File(survey)
+    found, runs = file.results(), list(file.runs.values())
+    found += {str(f): f for run in runs for f in (run.refusal, *run.texts.refusals) if f}.values()
     if not re.search(r"SetConfig|set_config", text):  # those need bytes, and text is a mistake
-        found += configs_in(program.texts.parts.values(), reader)
-    return list({_identity(each): each for each in found}.values())
+        parts = {written: part for run in runs for written, part in run.texts.written.items()}
+        found += configs_in(parts.values(), reader)
+    for script in dict.fromkeys(run.texts.script for run in runs if run.texts.script):
+        found += Part(script, 1).read(reader, "shell")
+    # A program may only set variables, or have defaults that skip its settings.
+    plain = max(runs, key=lambda run: len(run.process.env)).without_settings()
+    names = " ".join(plain.env) + " ".join(notice.field for notice in plain.notices)
+    is_tensorflow = survey.uses_tensorflow or "TF_" in names
+    is_skipped = survey.setting_functions and plain.notices
+    if not found and is_tensorflow and (is_skipped or re.search("GPU|CUDA|THREADS", names)):
+        return [replace(plain, form="variables")]
+    return found
 
 
-def _identity(found: Found) -> object:
-    """A function that is called twice gives the same config twice."""
-    if isinstance(found, Unreadable):
-        return str(found)
-    return found.line, str(found.config), str(found.env), found.slices
+class _File:
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._ways, self._notices = survey, list[_Way](), list[Notice]()
+        self.runs: dict[tuple[_Way, int], Run] = {}
+        self._explore(None)
+        has_own = any(run.process.configs for run in self.runs.values())
+        # Those that nothing calls come first, so that the others get their real arguments.
+        for node in sorted(survey.functions, key=lambda each: bool(survey.reads[each.name])):
+            if not survey.matters(node) or any(node in run.called for run in self.runs.values()):
+                continue
+            if not (has_own and survey.is_spare(node)):
+                self._explore(node)
+            elif node in survey.setting_functions:
+                message = f"Nothing in this file calls {excerpt(node.name)}(), so it is left out."
+                fix = "Call it, or check it in a file of its own."
+                self._notices.append(Notice("value-unknown", message, fix, line=node.lineno))
+        self._received = set().union(*(run.process.received for run in self.runs.values()))
 
+    def _run(self, way: _Way, gpu_count: int) -> Run:
+        if (way, gpu_count) not in self.runs:
+            self.runs[way, gpu_count] = Run(self._survey, way[0], dict(way[1]), gpu_count)
+        return self.runs[way, gpu_count]
 
-def _parse(text: str) -> ast.Module | None:
-    """A snippet may be indented, pasted, cut short with "...", or have a notebook's commands."""
-    cleaned = re.sub(r"(?m)^[%!][a-z%].*", "", textwrap.dedent(text.replace("\xa0", " ")))
-    cleaned = cleaned.replace(", ...)", ")")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the code's own escapes
-        for source in dict.fromkeys((text, cleaned)):
+    def _hosts(self, way: _Way) -> list[Run]:
+        """The run on the smallest host that suits the code, and then on others."""
+        if not self._run(way, 1).process.counts_gpus:
+            return [self._run(way, 1)]
+        suited = (count for count in (1, 2, 3, 4, 8, 16) if _is_suited(self._run(way, count)))
+        return [self._run(way, count) for count in dict.fromkeys((next(suited, 1), 1, 2, 8))]
+
+    def _explore(self, entry: Definition | None) -> None:
+        """Take each unknown condition both ways, with as few changes at once as there can be."""
+        ways: list[_Way] = [(entry, ())]
+        for way in islice(ways, _MOST_WAYS):
+            met = {text: None for run in self._hosts(way) for text in run.choices}
+            new = [(text, True) for text in met if text not in dict(way[1])]
+            ways += [(entry, (*way[1], *new[:at], (c[0], False))) for at, c in enumerate(new)]
+        self._ways += ways[:_MOST_WAYS]
+        if {way[1][-1] for way in ways[_MOST_WAYS:]} - {c for w in self._ways for c in w[1]}:
+            message = "The settings depend on too many conditions to check them all."
+            self._notices.append(Notice("setting-unchecked", message, "Use fewer."))
+
+    def _configs(self, run: Run, as_written: bool = True) -> list[ReadConfig]:
+        found = run.configs(self._received | run.process.received, as_written)
+        others = (each.process for each in self.runs.values() if each.entry is run.entry)
+        # To skip a session is to use no GPU, but to skip tf.config is to take all of it.
+        skips = (p.tf_config.lines or (p.configs and run.process.openings) for p in others)
+        is_plain = not (found or run.has_stopped or run.refusal) and any(skips)
+        return [run.without_settings()] if is_plain else found
+
+    def results(self) -> list[Found]:
+        """Each different config once, with the conditions under which the program comes to it."""
+        groups: dict[object, tuple[ReadConfig, list[_Way]]] = {}
+        faults = {}
+        for way in self._ways:
             try:
-                return ast.parse(source)
-            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-                line, cause = (
-                    getattr(error, "lineno", None),
-                    getattr(error, "msg", "it is too deep"),
-                )
-    if _IMPORTS.search(text) and _CONFIGURES.search(text) and not _OTHER_FILE.search(text):
-        cause = f"this is not valid Python 3: {excerpt(cause, 120)}"
-        raise Unreadable("not-python", cause, line or 1)
-    return None
+                by_host = [self._configs(run) for run in self._hosts(way)]
+            except Unreadable as fault:
+                faults[str(fault)], by_host = fault, []
+            for index in range(max(map(len, by_host), default=0)):
+                reads = [each[index] for each in by_host if index < len(each)]
+                key = tuple(map(_meaning, reads))
+                groups.setdefault(key, (self._for_any_host(way, index, reads), []))[1].append(way)
+        others = [ways for _, ways in groups.values()]
+        return [*(self._placed(*each, others) for each in groups.values()), *faults.values()]
+
+    def _placed(self, read: ReadConfig, ways: list[_Way], others: list[list[_Way]]) -> ReadConfig:
+        entry, notices = ways[0][0], [*read.notices, *self._notices]
+        words = [read.place, f"{excerpt(entry.name)}()" if entry else ""]
+        if any(other[0][0] is entry and other != ways for other in others):
+            choices = [self._hosts(way)[0].choices.items() for way in ways if way[0] is entry]
+            common = (choice for choice in choices[0] if all(choice in each for each in choices))
+            words += [f"{'if' if holds else 'unless'} {excerpt(text)}" for text, holds in common]
+        if entry and self._survey.is_spare(entry) and self._run((None, ()), 1).process.openings:
+            message = "Nothing in this file calls it, so the program runs without it."
+            notices.append(Notice("flag-ignored", message, "Call it first.", line=entry.lineno))
+        return replace(read, place=", ".join(filter(None, words)), notices=tuple(notices))
+
+    def _for_any_host(self, way: _Way, index: int, reads: list[ReadConfig]) -> ReadConfig:
+        process = self._hosts(way)[0].process
+        is_unused = any(each.code in ("limit-lost", "flag-ignored") for each in reads[0].notices)
+        if not (process.counts_gpus or process.tf_config.lines or is_unused):
+            return reads[0]
+        notices = tuple(n for n in reads[0].notices if all(n in each.notices for each in reads))
+        return replace(reads[0], notices=notices, on_host=partial(self._on_host, way, index))
+
+    def _on_host(self, way: _Way, index: int, gpu_count: int) -> ReadConfig:
+        if (run := self._run(way, gpu_count)).refusal:
+            raise run.refusal
+        read = deepcopy(next(iter(self._configs(run, False)[index:]), run.without_settings()))
+        lines = run.process.tf_config.lines
+        if read.line in lines.values() and "allow_soft_placement" not in lines:
+            read.config.allow_soft_placement = True  # as it is wherever TensorFlow 2 runs eagerly
+        return read
 
 
-class _Run:
-    """The whole file, followed for a host with so many GPUs."""
-
-    def __init__(self, tree: ast.Module, survey: Survey, gpu_count: int) -> None:
-        self.program = program = Program(gpu_count)
-        self.entries: dict[ast.AST, _Entry] = {}
-        code = Statements(program, survey)
-        module = self._enter(tree, partial(code.run, tree.body))
-        while code.waiting:
-            # What this file calls is reached through its callers, or not at all.
-            node = next(iter(code.waiting))
-            function = code.waiting.pop(node)
-            name, line = function.node.name, function.node.lineno
-            if name in survey.relevant and name not in survey.only_called:
-                program.branches = (Branch(line, f"a call of {excerpt(name)}"),)
-                program.tf_config = module.tf_config.fork(program.branches)
-                program.env = dict(module.env)
-                anything = Arguments([], {}, line, rest=Unknown())
-                entry = self._enter(node, partial(code.run_function, function, anything))
-                if entry.tf_config.calls == module.tf_config.calls:
-                    is_own = entry.tf_config.refusal is not module.tf_config.refusal
-                    entry.tf_config.line *= is_own
-
-    def _enter(self, node: ast.AST, follow: Callable[[], object]) -> _Entry:
-        program, known, stop = self.program, len(self.program.drafts), None
-        try:
-            follow()
-        except Raised as raised:
-            stop = raised if raised.cause else None
-        except RecursionError:
-            raise Unreadable("too-deep", "this code is nested too deeply to follow") from None
-        self.entries[node] = _Entry(program.tf_config, program.drafts[known:], program.env, stop)
-        return self.entries[node]
-
-    def lacks_a_gpu(self, large: _Run) -> bool:
-        """Whether it names a GPU that is missing, or stops where `large` does not."""
-        is_short = self.program.missed_a_gpu or self.program.wants_more_gpus
-        return is_short or self._stops() != large._stops()
-
-    def _stops(self) -> list[int]:
-        return [entry.stop.line for entry in self.entries.values() if entry.stop]
-
-    def first_difference(self, other: _Run) -> int | None:
-        return min((line for line, _ in self._settings() ^ other._settings()), default=None)
-
-    def _settings(self) -> set[tuple[int, object]]:
-        entries = self.entries.values()
-        return {
-            *(call for entry in entries for call in entry.tf_config.calls),
-            *(
-                (entry.tf_config.line, str(entry.tf_config.refusal))
-                for entry in entries
-                if entry.tf_config.refusal
-            ),
-            *((draft.line, str(draft.refusal or draft.message)) for draft in self.program.drafts),
-        }
-
-    def configs(self, follow: Callable[[int], _Run]) -> Iterator[Found]:
-        module, *functions = self.entries.values()
-        configs = [draft for draft in self.program.drafts if is_config(draft)]
-        is_used = any(draft.opened or draft.is_handed_on for draft in configs)
-        if (line := self.program.plain_session_line) and not is_used:
-            message = "This session is given no config, so it runs without the file's."
-            for draft in filter(is_config, module.drafts):
-                draft.notices += (
-                    Notice("flag-ignored", message, "Pass it as config=.", line=line),
-                )
-        for node, entry in self.entries.items():
-            for draft in entry.drafts:
-                yield from _of_draft(draft, entry.env) if draft in configs else ()
-            is_covered = entry is module and any(
-                each.tf_config.line and each.tf_config.extends(module.tf_config)
-                for each in functions
-            )
-            is_fault = entry.stop is not None and entry.stop.is_fault
-            if (entry.tf_config.line and not is_covered) or is_fault:
-                yield _of_tf_config(entry, partial(_on_host, follow, node))
-        for value, line in self.program.session_arguments.values():
-            yield from _of_session_arguments(value, line, module.env)
+def _is_suited(run: Run) -> bool:
+    """Whether the code makes its settings, and has all the GPUs that it names."""
+    fails = any(notice.code == "code-fails" for notice in run.process.notices)
+    return bool(run.process.configs or run.drafts) and not (fails or run.wants_more_gpus)
 
 
-def _of_draft(draft: Draft, env: _Env, place: str = "") -> Iterator[Found]:
-    if draft.is_replaced and not (draft.is_handed_on or draft.opened):
-        return
-    if draft.refusal:
-        yield draft.refusal
-        return
-    states = draft.opened + [draft.message] * (draft.is_handed_on or not draft.opened)
-    for config in {state.SerializeToString(deterministic=True): state for state in states}.values():
-        read = ReadConfig(config, "python", notices=draft.notices, place=place, line=draft.line)
-        yield _with_variables(read, draft.places, env)
-
-
-def _of_session_arguments(value: object, line: int, env: _Env) -> Iterator[Found]:
-    """RLlib passes them to ConfigProto as its keywords."""
-    made = new_draft(ConfigProto.DESCRIPTOR, line, ())
-    pending, seen = [value], set()
-    for each in pending:  # handing them to RLlib is what they are for
-        if isinstance(each, Container) and each not in seen:
-            seen.add(each)
-            each.lent = None
-            pending += each.content.values() if isinstance(each.content, dict) else each.content
-    if isinstance(value, Container) and isinstance(value.content, dict) and not value.doubt:
-        made.fill(value.content, value.lines, line)
-    else:
-        doubt = value.doubt if isinstance(value, Container) else value
-        if isinstance(doubt, Unknown):
-            made.draft.refuse(doubt.refusal("tf_session_args", line))
-        else:
-            made.draft.refuse(Unreadable("wrong-argument", "tf_session_args is not a dict", line))
-    yield from _of_draft(made.draft, env, "tf_session_args")
-
-
-def _of_tf_config(entry: _Entry, on_host: _OnHost) -> Found:
-    state = entry.tf_config
-    if state.refusal:
-        return state.refusal
-    try:
-        if fault := state.fault or (entry.stop if entry.stop and entry.stop.is_fault else None):
-            raise fault
-        config, places = state.config()
-    except Raised as raised:
-        cause = f"TensorFlow refuses this: {raised.cause}"
-        return Fails("refused-by-tensorflow", cause, raised.line)
-    read = ReadConfig(config, "python", line=state.line, on_host=on_host)
-    return _with_variables(read, places, entry.env)
-
-
-def _on_host(
-    follow: Callable[[int], _Run], node: ast.AST, gpu_count: int
-) -> tuple[ConfigProto, tuple[Notice, ...]]:
-    entries = follow(gpu_count).entries
-    module = next(iter(entries.values()))
-    entry = entries.get(node, module)
-    state, host = entry.tf_config, f"On a host with {counted(gpu_count, 'GPU')}"
-    if state.refusal:
-        cause = f"{state.refusal.cause}, on a host with {counted(gpu_count, 'GPU')}"
-        raise state.refusal.replace(cause=cause)
-    fix = "Describe the host that it is meant for, or mend the code."
-    try:
-        config, _ = state.config()
-        stop = module.stop if module.stop and module.stop.is_fault else entry.stop
-        if stop and (stop.is_fault or not state.calls):
-            raise stop
-    except Raised as raised:
-        message = f"{host}, the code fails: {raised.cause}."
-        return ConfigProto(), (Notice("code-fails", message, fix, line=raised.line),)
-    if "allow_soft_placement" not in state.fields:
-        config.allow_soft_placement = True  # as it is wherever TensorFlow 2 runs eagerly
-    if follow(gpu_count).program.missed_a_gpu and gpu_count:
-        message = f"{host}, the code catches an IndexError and runs on without some settings."
-        return config, (Notice("code-fails", message, fix),)
-    return config, ()
-
-
-def _with_variables(read: ReadConfig, places: list[tuple[str, int]], env: _Env) -> ReadConfig:
-    known, notices = known_variables({name: value for name, (value, _) in env.items()})
-    lines = FieldLines.of([*places, *((name, line) for name, (_, line) in env.items())])
-    return replace(read, env=known, notices=(*read.notices, *notices), lines=lines)
+def _meaning(read: ReadConfig) -> str:
+    """What tells one result from another. A note about defaults does not."""
+    notices = [each for each in read.notices if each.code != "value-unknown" or each.field]
+    later = read.later if read.config.gpu_options.visible_device_list else ()
+    return str((read.config, read.env, notices, [e.config for e in (*read.earlier[:1], *later)]))

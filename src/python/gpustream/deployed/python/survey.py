@@ -1,105 +1,83 @@
-"""What can be told of a module before it is followed."""
+"""What can be told of a module before it is followed: which of its lines bear on a setting."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections import Counter
+from bisect import bisect_left
+from collections import defaultdict
 
-from gpustream.config.schema import ConfigProto
+from gpustream.deployed.python import texts
 from gpustream.deployed.python.tf_config import SETTERS
 
-_FIELDS = "|".join(name for name in ConfigProto.DESCRIPTOR.fields_by_name if "_" in name)
-_MATTERS = re.compile(
-    rf"ConfigProto|Options\b|tf_session_args|platform_configs|\[\[slice|tensorflow_|environ|putenv"
-    rf"|list_\w+_devices|DeviceConfiguration|Session|tritonserver|{_FIELDS}|{'|'.join(SETTERS)}"
+Definition = ast.FunctionDef | ast.AsyncFunctionDef
+_Jump = ast.Return | ast.Continue | ast.Break
+_SETS = re.compile(
+    r"ConfigProto|GPUOptions|tf_session_args|(gpu|graph)_options|allow_growth|device_count"
+    r"|per_process_gpu_memory_fraction|visible_device_list|\w+DeviceConfiguration|\w+_placement"
+    rf"|\w+_parallelism_threads|(TF|CUDA)_\w*(GPU|DEVICE)\w*|{'|'.join(SETTERS)}"
 )
-CHANGING_METHODS = [
-    "append",
-    "extend",
-    "insert",
-    "update",
-    "pop",
-    "remove",
-    "clear",
-    "setdefault",
-    "sort",
-    "reverse",
-]
-_Def = ast.FunctionDef | ast.AsyncFunctionDef
+_OPENS = re.compile(r"\w*Session|list_local_devices|gpu_device_name|is_gpu_available")
 
 
 class Survey:
     def __init__(self, tree: ast.Module, text: str) -> None:
-        nodes, lines = _nodes_in(tree), text.split("\n")
-        definitions = [node for node in nodes if isinstance(node, _Def)]
-        #: Names that some function changes from outside their scope, at a time that is not known.
-        self.volatile: set[str] = set()
-        callers: dict[str, set[str]] = {}
-        for each in definitions:
-            within = _nodes_in(each)
-            self.volatile |= _changed_from_within(within)
-            for name in {node.id for node in within if isinstance(node, ast.Name)}:
-                callers.setdefault(name, set()).add(each.name)
-        #: How often each attribute is assigned, on any object.
-        self.stores = Counter(
-            n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)
-        )
-        called = Counter(
-            n.func.id for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)
-        )
-        mentioned = Counter(node.id for node in nodes if isinstance(node, ast.Name))
-        #: Functions that this file calls and does nothing else with, so no one else starts them.
-        self.only_called = {name for name, count in called.items() if mentioned[name] == count}
-        #: Functions that bear on a config, themselves or through those that they name.
-        self.relevant = {
-            each.name
-            for each in definitions
-            if _MATTERS.search("\n".join(lines[each.lineno - 1 : each.end_lineno]))
-        }
-        pending = list(self.relevant)
-        while pending:
-            pending += (new := callers.get(pending.pop(), set()) - self.relevant)
-            self.relevant |= new
+        self.tree, self.steps, self.trusts_empty_defaults = tree, 0, True
+        self.uses_tensorflow = bool(re.search(r"(import|from) +(tensorflow|keras)", text))
+        self.passes_a_config = bool(re.search(r"[(,]\s*\w*(config|gpu_options) ?=", text))
+        # Only TensorFlow 1 has ConfigProto outside `compat`, and only a graph has the others.
+        is_old = "ConfigProto" in text and not re.search(r"\bcompat\b|tf\.config\.", text)
+        builds_graph = re.search(r"\.(placeholder|Saver|global_variables_initializer)\(", text)
+        self.is_eager = not is_old and not (builds_graph and "disable_" not in text)
+        #: The lines on which each name is read and assigned, alone or as an attribute.
+        self.reads: dict[str, set[int]] = defaultdict(set)
+        self.stores: dict[str, set[int]] = defaultdict(set)
+        nodes, signs = list(ast.walk(tree)), set[int]()
+        for node in nodes:
+            if isinstance(node, ast.Name | ast.Attribute):
+                word = node.id if isinstance(node, ast.Name) else node.attr
+                table = self.reads if isinstance(node.ctx, ast.Load) else self.stores
+                table[word].add(node.lineno)
+            elif isinstance(node, ast.keyword | ast.Constant):
+                word = str(node.arg if isinstance(node, ast.keyword) else node.value)
+            else:
+                continue
+            if _SETS.fullmatch(word) or texts.is_sign(word):
+                signs.update(range(node.lineno, (node.end_lineno or 0) + 1))
+        self._signs = sorted(signs)
+        self.functions = [node for node in nodes if isinstance(node, Definition)]
+        self.setting_functions = list(filter(self.matters, self.functions))
+        signs.update(*(self.stores[name] for name in self._read_on(signs)))
+        signs.update(*(lines for name, lines in self.reads.items() if _OPENS.fullmatch(name)))
+        callable_ = [node for node in nodes if isinstance(node, Definition | ast.ClassDef)]
+        for _ in range(8):  # each round adds the calls of the last one's functions
+            self._signs = sorted(signs)
+            signs.update(*(self.reads[each.name] for each in filter(self.matters, callable_)))
+        self._jumps = sorted(node.lineno for node in nodes if isinstance(node, _Jump))
+        self.classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
+        #: The names whose defaults are worth a note. Following the code adds those of conditions.
+        self.wanted = self._read_on(signs)
+
+    def want(self, test: ast.expr) -> None:
+        self.wanted.update(re.findall(r"\w+", ast.unparse(test)))
+
+    def _read_on(self, lines: set[int]) -> set[str]:
+        return {name for name, own in self.reads.items() if not own.isdisjoint(lines)}
+
+    def matters(self, node: ast.stmt | ast.expr) -> bool:
+        return _any_in(self._signs, node.lineno, node.end_lineno)
+
+    def decides(self, node: ast.If, around: ast.stmt) -> bool:
+        """Whether it has a setting, or may jump over one of the loop or function `around` it."""
+        jumps = _any_in(self._jumps, node.lineno, node.end_lineno)
+        first = node.lineno if isinstance(around, Definition) else around.lineno
+        return self.matters(node) or (jumps and _any_in(self._signs, first, around.end_lineno))
+
+    def is_spare(self, node: Definition) -> bool:
+        """Whether it is a plain function that the file never mentions."""
+        return not (self.reads[node.name] or node.decorator_list or node.col_offset)
 
 
-def _nodes_in(root: ast.AST) -> list[ast.AST]:
-    """As `ast.walk`, less the marks for loading and storing, and three times as quick."""
-    nodes = [root]
-    for node in nodes:
-        for name in node._fields:
-            if type(child := getattr(node, name, None)) is list:
-                nodes += [each for each in child if isinstance(each, ast.AST)]
-            elif name != "ctx" and isinstance(child, ast.AST):
-                nodes.append(child)
-    return nodes
-
-
-def stored_names(*nodes: ast.AST) -> set[str]:
-    return {
-        each.id
-        for node in nodes
-        for each in ast.walk(node)
-        if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)
-    }
-
-
-def _changed_from_within(nodes: list[ast.AST]) -> set[str]:
-    """By the function that has these nodes."""
-    declared, changed, own = set(), set(), set()
-    for node in nodes:
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            own.add(node.id)
-        elif isinstance(node, (ast.Global, ast.Nonlocal)):
-            declared.update(node.names)
-        elif isinstance(node, ast.arg):
-            own.add(node.arg)
-        elif (isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)) or (
-            isinstance(node, ast.Attribute) and node.attr in CHANGING_METHODS
-        ):
-            base = node.value
-            while isinstance(base, ast.Subscript):
-                base = base.value
-            if isinstance(base, ast.Name):
-                changed.add(base.id)
-    return (declared & own) | (changed - own)
+def _any_in(lines: list[int], first: int, last: int | None) -> bool:
+    at = bisect_left(lines, first)
+    return at < len(lines) and lines[at] <= (last or 0)

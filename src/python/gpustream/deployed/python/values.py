@@ -1,118 +1,69 @@
-"""What a name can hold, besides numbers, text and None."""
+"""What a name can hold, besides numbers, text, None, lists and dicts."""
 
 from __future__ import annotations
 
 import ast
 from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from gpustream._util.unreadable import Unreadable
 from gpustream._util.wording import excerpt
 
-Scope: TypeAlias = ChainMap[str, Any]
 MAX_ITEMS = 4096
-
-
-@dataclass(eq=False)
-class Branch:
-    """One pass through code that may or may not run."""
-
-    line: int
-    what: str = "the branch"
-
-    def refusal(self, subject: str, line: int) -> Unreadable:
-        cause = f"{subject} depends on {self.what}"
-        return Unreadable("on-branch", cause, line, other_lines=[self.line])
-
-
-Branches: TypeAlias = tuple[Branch, ...]
-
-
-def first_foreign(current: Branches, own: Branches) -> Branch | None:
-    """The branch that makes a change uncertain, to something that was made under `own`."""
-    return next((branch for branch in current if branch not in own), None)
 
 
 @dataclass(frozen=True)
 class Unknown:
-    """`path` is its dotted name, if it has one. It may be any of `drafts`."""
+    """`path` says how the code got it, as `tensorflow.keras.Sequential().fit` does."""
 
     path: str = ""
-    branch: Branch | None = None
-    drafts: tuple[Any, ...] = ()  # of Draft, whose module imports this one
-    line: int = 0  # where it became unknown, if `path` does not show that
-
-    @property
-    def name(self) -> str:
-        return self.path.rpartition(".")[2]
 
     def refusal(self, subject: str, line: int) -> Unreadable:
-        if self.branch:
-            return self.branch.refusal(subject, line)
-        source = f" (it comes from {excerpt(self.path.strip('. '))})" if self.path else ""
-        cause = f"{subject} is not known without running the code{source}"
-        return Unreadable("not-known", cause, line, other_lines=[self.line] if self.line else [])
+        name = ".".join(self.path.strip("(.").split(".")[-2:]).rstrip("()")
+        source = f" (it comes from {excerpt(name)})" if name else ""
+        cause = f"{excerpt(subject, 120)} is not known without running the code{source}"
+        return Unreadable("not-known", cause, line)
 
 
-class NotKnown(Exception):
-    def __init__(self, unknown: Unknown) -> None:
-        self.unknown = unknown
+@dataclass(frozen=True, eq=False)
+class Function:
+    node: ast.FunctionDef | ast.AsyncFunctionDef
+    scope: ChainMap[str, Any] = field(repr=False)
+    #: For a method: the name of its class, which stands for each instance too.
+    owner: str = ""
+
+
+class Call(NamedTuple):
+    values: list[Any]
+    keywords: dict[str, Any]
+    line: int
+    rest: Unknown | None = None  # what `*` or `**` unpacks, if that is not known
+
+    def named(self, *names: str) -> list[Any]:
+        """The values of these parameters, with None for those not given."""
+        given = dict(zip(names, self.values, strict=False)) | self.keywords
+        return [given.get(name, self.rest) for name in names]
 
 
 class Raised(Exception):
-    """The code raises. It `is_fault` if TensorFlow does, or a GPU that it names is missing."""
+    """The code raises. With a `cause`, TensorFlow does or a GPU that it names is missing."""
 
-    def __init__(self, kind: str, cause: str, line: int, is_fault: bool = True) -> None:
-        self.kind, self.cause, self.line, self.is_fault = kind, cause, line, is_fault
-
-
-@dataclass(eq=False)
-class Container:
-    """A list or a dict. With a `doubt` its content is no longer known."""
-
-    content: Any
-    made_under: Branches
-    doubt: Unknown | None = None
-    #: Set once code that is not followed has it, and could change it from then on.
-    lent: Unknown | None = None
-    lines: dict[Any, int] = field(default_factory=dict)
+    def __init__(self, kind: str, line: int, cause: str = "") -> None:
+        self.kind, self.line, self.cause = kind, line, cause
 
 
-@dataclass(eq=False)
-class Function:
-    node: ast.FunctionDef | ast.AsyncFunctionDef
-    scope: Scope
-    defaults: dict[str, Any]
+def within(value: Any) -> list[Any]:
+    """`value` and all that it holds. A list that holds itself, or too much, ends in an Unknown."""
+    found = [value]
+    for each in found:
+        if len(found) > 4 * MAX_ITEMS:
+            return [*found, Unknown()]
+        if isinstance(each, dict | list | tuple):
+            found += each.values() if isinstance(each, dict) else each
+    return found
 
 
-def content_of(value: Any) -> Any:
-    """A container's list or dict, or any other value as it is. Raises NotKnown."""
-    if isinstance(value, Container):
-        value = value.doubt or value.lent or value.content
-    if isinstance(value, Function):
-        value = Unknown(value.node.name)
-    if isinstance(value, Unknown):
-        raise NotKnown(value)
-    return value
-
-
-def plain(value: Any, budget: list[int] | None = None) -> Any:
-    """`value` in ordinary lists and dicts. Raises NotKnown if any part of it is not known."""
-    budget = budget or [16 * MAX_ITEMS]  # lists that hold each other can stand for very many items
-    budget[0] -= 1
-    if budget[0] < 0:
-        raise NotKnown(Unknown())
-    value = content_of(value)
-    if isinstance(value, dict):
-        return {key: plain(item, budget) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(plain(item, budget) for item in value)
-    return value
-
-
-def dotted(node: ast.AST) -> str:
-    """`a.b.c` as it is written, or "" for any other expression."""
-    if isinstance(node, ast.Attribute):
-        return (base := dotted(node.value)) and f"{base}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
+def first_unknown(value: Any) -> Unknown | None:
+    found = next((each for each in within(value) if isinstance(each, Unknown | Function)), None)
+    return Unknown() if isinstance(found, Function) else found

@@ -10,7 +10,6 @@ from gpustream._proto.text_scanner import Entry, Scanner
 from gpustream._util.unreadable import Unreadable, line_at
 from gpustream._util.wording import counted, excerpt, nearest
 from gpustream.config.notices import Fails, Found, NoConfig, Notice, ReadConfig
-from gpustream.config.schema import ConfigProto
 from gpustream.deployed.servers import images
 from gpustream.deployed.servers.launch import Launch, Settings, Word
 
@@ -131,8 +130,8 @@ def read_model_config(text: str) -> list[Found]:
     ]
     read = replace(settings.result("triton"), left_out=("the model's other settings",))
 
-    def on_host(count: int) -> tuple[ConfigProto, tuple[Notice, ...]]:
-        return read.config, tuple(dict.fromkeys(n for each in groups for n in each.on_host(count)))
+    def on_host(count: int) -> ReadConfig:
+        return replace(read, notices=tuple(n for each in groups for n in each.on_host(count)))
 
     return [replace(read, on_host=on_host) if groups else read]
 

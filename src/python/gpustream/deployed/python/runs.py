@@ -1,0 +1,137 @@
+"""One way through a file, on a host with so many GPUs, and the configs that it comes to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from gpustream._util.unreadable import Unreadable
+from gpustream._util.wording import excerpt
+from gpustream.config.field_lines import FieldLines
+from gpustream.config.notices import Fails, Notice, ReadConfig
+from gpustream.config.schema import ConfigProto
+from gpustream.deployed.python.messages import CONFIG, OPTIONS, Message
+from gpustream.deployed.python.process import Process
+from gpustream.deployed.python.statements import Statements
+from gpustream.deployed.python.survey import Definition, Survey
+from gpustream.deployed.python.values import Call, Function, Raised, Unknown
+from gpustream.deployed.variables import known_variables
+
+_UNUSED = "No session gets this config, so TensorFlow runs without it."
+
+
+class Run(Statements):
+    """Follows the module as a program, or imports it and calls the function `entry`."""
+
+    def __init__(
+        self, survey: Survey, entry: Definition | None, choices: Mapping[str, bool], gpus: int
+    ) -> None:
+        super().__init__(Process(gpus, survey.is_eager), survey, {} if entry else choices)
+        self.entry, self.has_stopped = entry, False
+        self.refusal: Unreadable | None = None
+        try:
+            try:
+                if entry:
+                    self._call_from_outside(entry, choices)
+                else:
+                    self.run(survey.tree.body)
+            except Raised as raised:
+                self.has_stopped = True
+                # To stop for want of GPUs, before any setting, is to fail on this host.
+                is_unset = not (self.process.tf_config.lines or self.drafts or self.choices)
+                if raised.cause or (self.process.counts_gpus and is_unset and not self.defaults):
+                    raise
+            if lines := self.process.tf_config.lines:
+                self.process.use_devices("tf.config", min(lines.values()))
+        except Raised as raised:
+            raised.cause = raised.cause or f"it stops with {excerpt(raised.kind)}"
+            self.process.fail(raised, "fails")
+        except Unreadable as fault:
+            self.refusal = fault
+        except RecursionError:
+            self.refusal = Unreadable("too-deep", "this code is nested too deeply to follow")
+
+    def _call_from_outside(self, node: Definition, choices: Mapping[str, bool]) -> None:
+        """Nothing says when it is called, so it gets a process with no devices and no settings."""
+        self.scope["__name__"] = "imported"
+        with suppress(Raised):
+            self.run(self.survey.tree.body)
+        methods = {f.node: f for f in self.attributes.values() if isinstance(f, Function)}
+        function = methods.get(node, Function(node, self.scope))
+        start = self.attributes.get(f"{function.owner}.__init__")
+        if isinstance(start, Function) and start.node is not node:
+            with suppress(Raised):
+                self.run_function(start, Call([], {}, 0))
+        for table in (self.scope, self.attributes):  # other functions may have changed these
+            for path, value in table.items():
+                is_plain = isinstance(value, int | float | str | None)
+                if is_plain and len(self.survey.stores.get(path.split(".")[-1], ())) > 1:
+                    table[path] = Unknown(path)
+        old, self.process = self.process, Process(self.process.gpu_count, self.process.is_eager)
+        self.process.env, self.process.counts_gpus = old.env, old.counts_gpus
+        self.choices, self.given_choices, self.drafts, self.session_arguments = {}, choices, [], {}
+        self.process.hand_on(self.run_function(function, Call([], {}, 0)))
+
+    def configs(self, received: set[tuple[int, str]], as_written: bool) -> list[ReadConfig]:
+        """A config that no run has `received` is given `as_written`, or as what runs instead."""
+        found, notices = self._used(), [*self.process.notices]
+        used = [each.config.gpu_options for each in found]
+        # A module may only build a config, for another file to import.
+        runs_on = self.process.openings or self.process.suspect or "__name__" in self.survey.reads
+        # An arm that the defaults skip may pass it on.
+        is_certain = not (self.defaults and self.survey.passes_a_config)
+        for draft in self.drafts:
+            if draft.kind in (CONFIG, OPTIONS) and (draft.line, draft.kind) not in received:
+                options = (read := draft.read()).config.gpu_options
+                is_limit = options not in used and (options.ListFields() or read.refusal)
+                is_lost = is_limit and runs_on and not any(each.ListFields() for each in used)
+                code = "limit-lost" if is_lost and is_certain else "flag-ignored"
+                notice = Notice(code, _UNUSED, "Pass it as config=.", line=read.line)
+                if is_lost and not as_written:
+                    read = replace(self._plain(), line=read.line)
+                if not used:
+                    found.append(replace(read, notices=(*read.notices, notice)))
+                elif is_limit:
+                    notices.append(notice)
+        if not found and any(notice.severity == "error" for notice in notices):
+            found.append(self._plain())
+        return [self._completed(read, notices) for read in found]
+
+    def _used(self) -> list[ReadConfig]:
+        """Each different config that a session or other code gets."""
+        openings, reads = tuple(self.process.openings), []
+        for read, at in self.process.configs:
+            reads.append(replace(read, earlier=openings[:at], later=openings[at + 1 :]))
+        for message, at in sorted(self.process.handed_on.values(), key=lambda each: each[0].kind):
+            if message.kind == CONFIG or not reads:  # GPUOptions are usually part of a config
+                reads.append(replace(message.read(), earlier=openings[:at]))
+        for value, line in self.session_arguments.values():  # RLlib gives them to ConfigProto
+            read = Message(CONFIG, line).call("", Call([value], {}, line)).read()
+            reads += [] if value is None else [replace(read, place="tf_session_args")]
+        keys = [(read.config, not read.refusal) for read in reads]
+        return [read for at, read in enumerate(reads) if keys.index(keys[at]) == at]
+
+    def without_settings(self) -> ReadConfig:
+        """What the process gets where this run gives TensorFlow no config."""
+        return self._completed(self._plain(), self.process.notices)
+
+    def _plain(self) -> ReadConfig:
+        process = self.process
+        lines = [*(n.line for n in process.notices), *(line for _, line in process.env.values()), 1]
+        options = process.openings[0].config.gpu_options if process.openings else None
+        return ReadConfig(ConfigProto(gpu_options=options), "python", line=lines[0])
+
+    def _completed(self, read: ReadConfig, notices: list[Notice]) -> ReadConfig:
+        """`read` with the variables of its process, and what there is to say of the whole run."""
+        env = {n: v if isinstance(v, str) else None for n, (v, _) in self.process.env.items()}
+        known, unknown = known_variables(env)
+        notices = list(dict.fromkeys((*read.notices, *notices, *unknown)))
+        if self.defaults:
+            values = (f"{name}={excerpt(repr(value))}" for name, value in self.defaults.items())
+            message = f"This is for the declared default of {excerpt(', '.join(values), 400)}."
+            notices.append(Notice("value-unknown", message, "Check other values if you use them."))
+        places = [*read.lines.places(), *((name, at) for name, (_, at) in self.process.env.items())]
+        for failure in [each for each in notices if each.code == "code-fails"][:1]:
+            read = replace(read, refusal=Fails("code-fails", failure.message, failure.line))
+        return replace(read, env=known, notices=tuple(notices), lines=FieldLines.of(places))
