@@ -199,6 +199,8 @@ BROKEN = [
     ('TF_SetConfig(o, "32022001", 8, s);', Refusal("digits-for-bytes", says="holds hex")),
     ('Config: []byte("gpu_options { allow_growth: true }")',
      Refusal("text-for-bytes", says="serialized bytes (32 02 20 01)")),
+    ('b := "b"\no := Options{\n  Config: []byte(`allow_soft_placement: true`),\n}',
+     Refusal("text-for-bytes")),
     ('opts.set_config(b"allow_soft_placement: true")', Refusal("text-for-bytes")),
     ('TF_SetConfig(o, R"(allow_soft_placement: true)", 26, s);', Refusal("text-for-bytes")),
     ('char c[] = "alow_soft_placement: true";', Refusal("text-for-bytes")),

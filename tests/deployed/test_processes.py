@@ -110,6 +110,7 @@ ENTRY_POINTS = [
     (f"FROM {GPU_IMAGE}\nCMD {SERVE}=0.5", False),
     (f'FROM {GPU_IMAGE}\nCMD ["bash", "-c", "{SERVE}=0.5"]', False),
     (f'FROM {GPU_IMAGE}\nENTRYPOINT tensorflow_model_server\nCMD ["{FLAG}=0.5"]', False),
+    (f'FROM {GPU_IMAGE}\nRUN echo "#!/bin/sh\\n{SERVE}=0.5" > /a.sh\nCMD ["/a.sh"]', False),
     (f"{RUN} {GPU_IMAGE} sh -c '{SERVE}=0.5'", False),
     (services(f"command: sh -c '{SERVE}=0.5'"), False),
     (pod(f"image: {GPU_IMAGE}, args: [sh, -c, {SERVE}=0.5]"), False),
@@ -134,7 +135,7 @@ SETS_GROWTH = [
     "jobs:\n  test:\n    env:\n      NAME: VALUE",
     "replicas: 1\nenv:\n  - name: NAME\n    value: 'VALUE'",
     "kind: ConfigMap\napiVersion: v1\ndata:\n  NAME: 'VALUE'",
-    "Set this first:\n\n```sh\nexport NAME=VALUE\n```\n",
+    "Set this first:\n\n```sh\nexport NAME=VALUE\n```\n```\nNAME: is set\nallow_growth: 1\n```\n",
 ]
 # fmt: on
 

@@ -117,8 +117,10 @@ class _Source:
                 passed.append(each)
             if each.is_bytes:
                 typed.append(each)
-            elif self._could_be_config(each) and (len(first) == 1 or self._is_clean(each)):
-                plausible.append(each)
+            elif self._could_be_config(each):
+                is_named = not each.group and self.uses.is_called_config(each.span, self.text)
+                if len(first) == 1 or is_named or self._is_clean(each):
+                    plausible.append(each)
         if any(self.uses.is_passed(each.span, for_certain=True) for each in passed):
             return passed
         if shown := [*passed, *filter(self._is_shown, typed + plausible)]:

@@ -38,7 +38,10 @@ def _fences(text: str) -> Iterator[Part]:
 
 def read_markdown(text: str, reader: TextReader) -> list[Found]:
     fences = list(_fences(text))
-    found = configs_in(fences, reader, TENSORFLOWS.pattern)
+    found = configs_in(fences, reader)
+    # Logs and all kinds of code name TensorFlow's variables, so a fault there means nothing.
+    for fence in (each for each in fences if not each.is_read and TENSORFLOWS.search(each.text)):
+        found += (each for each in fence.read(reader) if isinstance(each, ReadConfig))
     is_fenced = text.strip().startswith("```") and text.strip().endswith("```")
     is_one_fence = is_fenced and len(fences) == 1
     is_bare = all(

@@ -79,8 +79,7 @@ class Part:
         return [(path, self.line_in_file(line)) for path, line in lines.places()]
 
 
-def configs_in(parts: Iterable[Part], reader: TextReader, sign: str = "(?!)") -> list[Found]:
-    """The configs in those unread parts that show a sign of one, or the other `sign`."""
-    unread = (part for part in parts if not part.is_read)
-    likely = (part for part in unread if _SIGN.search(part.text) or re.search(sign, part.text))
+def configs_in(parts: Iterable[Part], reader: TextReader) -> list[Found]:
+    """The configs in those parts that show a sign of one, and that nothing has read yet."""
+    likely = (part for part in parts if not part.is_read and _SIGN.search(part.text))
     return [each for part in likely for each in part.read(reader) if not isinstance(each, NoConfig)]

@@ -68,7 +68,7 @@ def _given(settings: Settings) -> dict[str, Word]:
         name = shown(name)
         if name in FLAGS and equals:
             flags[name] = Word(value, word.line)
-        elif before.text == "-c" and _COMMAND.search(word.text):
+        elif (before.text == "-c" and _COMMAND.search(word.text)) or word.text.endswith(".sh"):
             _swallowed(settings, word)
         elif inside := _FLAG_INSIDE.search(word.text):
             message = "It is inside another argument, so TF Serving never sees it."
@@ -80,13 +80,15 @@ def _given(settings: Settings) -> dict[str, Word]:
 
 
 def _swallowed(settings: Settings, command: Word) -> None:
-    """A shell's command that has become an argument of the server."""
+    """A script or a shell's command that has become an argument of the server."""
     message = (
         "The image's ENTRYPOINT stays and starts TF Serving. That gets this whole command as one "
         "argument, and ignores it."
     )
     fix = "Replace the entry point, or give only the flags, each as an item of a list."
-    lost = _FLAG_INSIDE.findall(command.text)
+    script = settings.launch.files.get(command.text, Part(command.text, command.line))
+    script.is_read = True  # it never runs
+    lost = _FLAG_INSIDE.findall(script.text)
     for name in lost or ["command"]:
         settings.notices.append(
             Notice("limit-lost" if lost else "flag-ignored", message, fix, name)
