@@ -91,6 +91,7 @@ FRACTIONS = [
     (f"docker run --rm ^\n -p 1:1 ^\n tensorflow/serving ^\n {FLAG}=2", [2]),
     (f"docker run --rm `\n -p 1:1 `\n tensorflow/serving `\n {FLAG}=2", [2]),
     (f"docker exec -it box {SERVER}=0.5\ndocker compose run -T model {FLAG}=2", [0.5, 2]),
+    (f'{BASH}A=("--port=1 {FLAG}=2")\ntensorflow_model_server ${{A[@]}}', [2]),
     (f"docker run -d $RELEASE {SERVER}=2", [2]),
     (f"docker run -v <models>:/models image {SERVER}=2", [2]),
     (f"{BASH}F=0.5\nstart() {{ {SERVER}=$F; }}\nF=2\nstart", [2]),

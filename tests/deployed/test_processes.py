@@ -135,7 +135,7 @@ SETS_GROWTH = [
     "jobs:\n  test:\n    env:\n      NAME: VALUE",
     "replicas: 1\nenv:\n  - name: NAME\n    value: 'VALUE'",
     "kind: ConfigMap\napiVersion: v1\ndata:\n  NAME: 'VALUE'",
-    "Set this first:\n\n```sh\nexport NAME=VALUE\n```\n```\nNAME: is set\nallow_growth: 1\n```\n",
+    "Set this first:\n\n```sh\nexport NAME=VALUE\n```\n```\nallow_growth: NAME\n```\n",
 ]
 # fmt: on
 

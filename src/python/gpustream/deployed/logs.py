@@ -32,7 +32,7 @@ def is_estimator_log(text: str) -> bool:
 
 def has_unquoted_config(text: str) -> bool:
     """Whether some field of a config stands outside all strings and comments."""
-    code = re.sub(rf"{STRING}|(?<!:)//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)", "", text)
+    code = re.sub(rf"{STRING}|\(`[^`]*`|(?<!:)//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)", "", text)
     return bool(re.search(rf"\S[^\S\n]*(?<![\w.])(?:{_KNOWN_FIELD})", code))
 
 

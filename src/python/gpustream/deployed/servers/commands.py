@@ -25,7 +25,7 @@ _STOPPERS = ("kill", "pkill", "killall", "wait", "exit", "return")
 _ELSEWHERE = ("ssh", "srun", "sbatch", "kubectl", "gcloud")
 _QUOTED_COMMAND = re.compile(rf"({'|'.join(SERVERS)})[\s\\]+-|docker run ")
 _MAY_MATTER = re.compile(rf"(?i)serv|python|TF_|\.sh\b|^\$|{SETTING_FLAG.pattern}")
-_MAX_WRAPPERS = 8
+_MAX_WRAPPERS, _MAX_WRAPPER_WORDS = 8, 1000
 
 Program: TypeAlias = tuple[Literal["serving", "triton", "python", "stop", "other"], Launch]
 
@@ -46,7 +46,7 @@ def _behind_wrappers(launch: Launch, depth: int) -> list[Program]:
     asks = {word.text for word in words} & {"--help", "--version"}
     if asks or names[:2] == ["command", "-v"] or (names and _BYSTANDERS.fullmatch(names[0])):
         return []
-    for index, (word, name) in enumerate(zip(words, names, strict=True)):
+    for index, (word, name) in enumerate(zip(words, names[:_MAX_WRAPPER_WORDS], strict=False)):
         rest = replace(launch, words=words[index + 1 :])
         option = rest.words[0].text if rest.words else ""
         if re.match(r"[A-Za-z_]\w*=", word.text):  # after env or sudo

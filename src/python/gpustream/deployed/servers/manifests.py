@@ -65,7 +65,7 @@ def read_manifests(text: str, reader: TextReader) -> list[Found]:
     if not processes.results():  # a workflow, a chart's values or a ConfigMap may set variables
         for node in (node for each in objects for node in each.descendants()):
             if any(map(TENSORFLOWS.match, env := _environment(node))):
-                processes.start(Launch([], node.line, env, place=f"at line {node.line}"))
+                processes.start(Launch([], node.line, env))
     if not (found := processes.results()) and any(e["kind"] or e["services"] for e in objects):
         raise no_config("manifest")
     return found

@@ -311,7 +311,8 @@ class Script(State):
     def _quoted(self, piece: str) -> str:
         """A piece of a word for shlex, with its variables filled in."""
         if "$" in piece and re.fullmatch(r'"?\$(\{?@\}?|\{\w+\[@\]\})"?', piece):
-            return self.value_of(piece.strip('"'))  # a list, whose items are quoted already
+            items = self.value_of(piece.strip('"'))  # a list, whose items are quoted already
+            return items if piece.startswith('"') else shlex.join(items.replace("'", "").split())
         if piece.startswith('"'):
             inner = re.sub(r'\\(["\\])|\\\n', lambda escape: escape[1] or " ", piece[1:-1])
             return shlex.quote(self.expand(inner))
