@@ -70,6 +70,7 @@ TOGETHER = [
     (f"FROM a\nCMD {SERVE}=0.6 & {SERVE}=0.6", SHARED),
     (f"{SERVE}=0.6 &\n{SERVE}=0.6", SHARED),
     (f"{SERVE}=0.6\n{SERVE}=0.6", set()),
+    (f"{SERVE}=0.6 --tensorflow_intra_op_parallelism=$(nproc) &\n{SERVE}=0.6", SHARED),
     (f"(cd a && {SERVE}=0.6 | tee log) &\nstart() {{ {SERVE}=$1; }}\nstart 0.6 &", SHARED),
     (f"{SERVE}=0.6 &\nkill $!\n{SERVE}=0.6 &\nwait\n{SERVE}=0.6", set()),
     (f"tmux new -d '{SERVE}=0.6'\nscreen -dm {SERVE}=0.6", SHARED),
@@ -218,6 +219,12 @@ def test_variables_do_not_hide_the_files_one_config(text):
 @pytest.mark.parametrize("indent", [None, 2, "\t"])
 def test_rllibs_params_are_json(indent):
     arguments = {"allow_soft_placement": True, "gpu_options": {"allow_growth": True}}
-    params = {"env": None, "clip": float("inf"), "lr": 5e-5, "tf_session_args": arguments}
+    params = {
+        "env": None,
+        "name": "\U0001f680",
+        "clip": float("inf"),
+        "lr": 5e-5,
+        "tf_session_args": arguments,
+    }
     config = read_config(json.dumps(params, indent=indent).encode()).config
     assert config == parse_config("allow_soft_placement: true gpu_options { allow_growth: true }")

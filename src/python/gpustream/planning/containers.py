@@ -23,7 +23,7 @@ def granted(request: GpuRequest | None, host: Host, findings: Findings) -> Host:
         findings.add("cpu-image", "", f"{request.field} is built for CPUs and sees no GPU.", fix)
         if request.count:
             message = "The file asks for a GPU or sets GPU options, which this image cannot use."
-            findings.add("gpu-missing", "", message, fix)
+            findings.add("gpu-missing", "", message, "Take a GPU image, or remove those.")
         return dataclasses.replace(host, gpus=())
     if request is None or host.gpus is None:
         return host

@@ -33,6 +33,7 @@ SETTING_FLAG = re.compile(
 # Characters for private use, which no script holds.
 _UNKNOWN, _DECISIVE, _ASSUMED, _END = "\ue000", "\ue001", "\ue002", "\ue003"
 _MARK = re.compile(f"([{_UNKNOWN}{_DECISIVE}{_ASSUMED}])([^{_END}]*){_END}+")
+_TRY_OTHERS = "Check other values too."
 _AS_WRITTEN = "It is read with the file's own value, which the shell or a sourced file may replace."
 
 #: Which way each choice must go for a command to run, such as the arm of an `if`.
@@ -119,7 +120,7 @@ class Launch:
         values = {name: w.text if is_known(w.marked) else None for name, w in self.env.items()}
         env, notices = known_variables(values)
         notices += (
-            Notice("value-unknown", _AS_WRITTEN, "Check other values too.", name)
+            Notice("value-unknown", _AS_WRITTEN, _TRY_OTHERS, name)
             for name in env
             if _ASSUMED in self.env[name].marked
         )
@@ -151,6 +152,11 @@ class Settings:
         self.config = ConfigProto()
         self.notices: list[Notice] = []
         self.places: list[tuple[str, int]] = []
+        self.refusal_to_use: Unreadable | None = None
+
+    def note(self, notice: Notice, word: Word) -> None:
+        self.notices.append(notice)
+        self.places.append((notice.field, word.line))
 
     def text(self, word: Word, name: str) -> str:
         """The value of a setting, which has to be known."""
@@ -164,10 +170,7 @@ class Settings:
                     field=f"${variable}",
                 )
             message = f"It is read as if ${variable} were unset, so with its default."
-            self.notices.append(
-                Notice("value-unknown", message, "Check other values too.", name, word.line)
-            )
-            self.places.append((name, word.line))
+            self.note(Notice("value-unknown", message, _TRY_OTHERS, name, word.line), word)
         if "{{" in word.marked:
             raise Unreadable("template", f"{name} is a template; render the file first", word.line)
         return word.text
@@ -203,13 +206,13 @@ class Settings:
             message = getattr(message, step)
         if getattr(message, name) != value:
             setattr(message, name, value)
-        self.places.append((path, word.line if word else self.launch.line))
+        if word:
+            self.places.append((path, word.line))
 
     def ignored(self, word: Word, name: str, message: str, fix: str) -> None:
         """It is an error if the server then runs without its limit."""
         code = "limit-lost" if "fraction" in f"{name} {fix}" else "flag-ignored"
-        self.notices.append(Notice(code, message, fix, name))
-        self.places.append((name, word.line))
+        self.note(Notice(code, message, fix, name), word)
 
     def check_open_arguments(self, words: Iterable[Word]) -> None:
         """Speak of each argument that could be any flag at all."""
@@ -222,10 +225,11 @@ class Settings:
                     word.line,
                 )
             if word.marked.startswith(_UNKNOWN) and _MARK.fullmatch(word.marked):
-                self.notices.append(value_unknown(word.text, "so any flags in it were not checked"))
-                self.places.append((word.text, word.line))
+                self.note(value_unknown(word.text, "so any flags in it were not checked"), word)
 
     def result(self, form: str) -> ReadConfig:
         launch, lines = self.launch, FieldLines.of(self.places)
         read = ReadConfig(self.config, form, place=launch.place, line=launch.line, lines=lines)
-        return launch.around(replace(read, notices=tuple(self.notices)))
+        return launch.around(
+            replace(read, notices=tuple(self.notices), refusal=self.refusal_to_use)
+        )

@@ -12,6 +12,7 @@ from gpustream._util.wording import excerpt, nearest
 from gpustream.config.notices import Fails, Notice, ReadConfig
 from gpustream.deployed.parts import Part, TextReader
 from gpustream.deployed.servers.launch import Launch, Settings, Word, is_known, shown
+from gpustream.deployed.variables import value_unknown
 
 _FRACTION = "--per_process_gpu_memory_fraction"
 _INTRA = "--tensorflow_intra_op_parallelism"
@@ -37,10 +38,7 @@ def read_flags(launch: Launch, reader: TextReader) -> ReadConfig:
     _load(settings, flags, _SESSION_FILE, "text", reader)
     fraction = settings.fraction(flags[_FRACTION], _FRACTION) if _FRACTION in flags else 0
     _overwrite(settings, "gpu_options.per_process_gpu_memory_fraction", fraction, flags, _FRACTION)
-    counts = {
-        name: settings.integer(flags[name], name) if name in flags else 0
-        for name in (_INTRA, _INTER, _BOTH)
-    }
+    counts = {name: _threads(settings, flags, name) for name in (_INTRA, _INTER, _BOTH)}
     if min(counts.values()) > 0:
         raise Fails(
             "thread-flags-clash",
@@ -56,6 +54,18 @@ def read_flags(launch: Launch, reader: TextReader) -> ReadConfig:
         message = f"TF Serving ignores it {when} of the intra-op and inter-op flags is above 0."
         settings.ignored(flags[name], name, message, f"Give {_INTRA} and {_INTER} alone.")
     return settings.result("serving-flags")
+
+
+def _threads(settings: Settings, flags: dict[str, Word], name: str) -> int:
+    """A count that is not known has no bearing on the devices, so those are still checked."""
+    try:
+        return settings.integer(flags[name], name) if name in flags else 0
+    except Unreadable as fault:
+        if is_known(flags[name].marked):
+            raise
+        settings.refusal_to_use = fault
+        settings.note(value_unknown(name, "so the thread counts were not checked"), flags[name])
+        return 0
 
 
 def _given(settings: Settings) -> dict[str, Word]:
@@ -90,10 +100,7 @@ def _swallowed(settings: Settings, command: Word) -> None:
     script.is_read = True  # it never runs
     lost = _FLAG_INSIDE.findall(script.text)
     for name in lost or ["command"]:
-        settings.notices.append(
-            Notice("limit-lost" if lost else "flag-ignored", message, fix, name)
-        )
-        settings.places.append((name, command.line))
+        settings.note(Notice("limit-lost" if lost else "flag-ignored", message, fix, name), command)
 
 
 def _overwrite(
@@ -105,15 +112,7 @@ def _overwrite(
         fix = f"Pass {name}={in_file:g}, or use a platform config."
         code = "limit-lost" if name == _FRACTION and not value else "flag-overwrites-file"
         settings.notices.append(Notice(code, message, fix, path))
-    if name in flags or not in_file:
-        settings.set(path, value, flags.get(name))
-    else:
-        settings.set(path, value, Word("", _line_in_file(settings, path)))
-
-
-def _line_in_file(settings: Settings, path: str) -> int:
-    lines = (line for each, line in settings.places if each.lstrip(".") == path)
-    return next(lines, settings.launch.line)
+    settings.set(path, value, flags.get(name))
 
 
 def _load(

@@ -49,8 +49,7 @@ def read_flags(launch: Launch) -> ReadConfig:
     settings.set("allow_soft_placement", is_soft, given.get(_SOFT))
     for word in (word for word in words if word.text.startswith(_POOL)):
         message = "Triton's own pool is on the card too, and is not counted in the plan."
-        settings.notices.append(Notice("value-unknown", message, "Leave room for it.", _POOL))
-        settings.places.append((_POOL, word.line))
+        settings.note(Notice("value-unknown", message, "Leave room for it.", _POOL), word)
     return settings.result("triton-flags")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -85,6 +86,7 @@ def _text(raw: Any) -> str:
 
 
 def load_documents(text: str) -> list[Node]:
+    text = re.sub(r"\\u[dD][89a-fA-F]", r"\\ufc", text)  # JSON's surrogates, which YAML refuses
     try:
         depth = 0
         for event in yaml.parse(text, _Loader):  # composing recurses in C, so look first
