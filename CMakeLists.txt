@@ -37,7 +37,7 @@ target_include_directories(gpustream_headers SYSTEM INTERFACE "${GPUSTREAM_CUDA_
 target_link_libraries(gpustream_headers INTERFACE Threads::Threads)
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/cpp/driver/*.cpp src/cpp/stream/*.cpp
-  src/cpp/memory/*.cpp src/cpp/memory/order/*.cpp src/cpp/memory/pages/*.cpp
+  src/cpp/memory/*.cpp src/cpp/memory/order/*.cpp src/cpp/memory/pages/*.cpp src/cpp/memory/swap/*.cpp
   src/cpp/kernels/*.cpp src/cpp/bench/*.cpp src/cpp/interop/*.cpp)
 add_library(gpustream_core OBJECT ${core_sources})
 target_link_libraries(gpustream_core PUBLIC gpustream_headers ${CMAKE_DL_LIBS})

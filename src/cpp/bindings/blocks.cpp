@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "bindings/objects.hpp"
-#include "interop/routes.hpp"
+#include "interop/torch_pools.hpp"
 
 namespace gpustream::bindings {
 namespace {
@@ -132,8 +132,18 @@ CUresult AskIfCapturing(const Context& gpu, CUstream handle, bool& is_capturing)
 }
 
 void CloseBlock(py::handle self) {
-  BlockBox::Of(self).open.reset();
+  if (auto open = std::move(BlockBox::Of(self).open);
+      open && (open->is_swappable || open->holds_others())) {
+    const BrieflyWithoutGil released;
+    if (open->is_swappable)
+      CleanUp([&] { TorchPools::Get().KeepSharedWorkspaces(*open->route.device); });
+    open->LetOthersGo();
+  }
   RunDeferred();  // the warning about escapes, if no other thread has got to it
+}
+
+void SetSwappable(py::handle self, py::handle is_swappable) {
+  if (const auto& open = BlockBox::Of(self).open) open->is_swappable = is_swappable.cast<bool>();
 }
 
 py::bool_ IsHandleCapturing(py::handle self, py::handle handle) {
@@ -194,6 +204,7 @@ void BindBlocks(py::module_& module) {
       {.name = "gpustream._core.BlockHandle",
        .doc = "An open use() block. Its methods take the handle of any stream of its GPU.",
        .methods = {Method<CloseBlock>("close($self)\n--\n\n"),
+                   Method<SetSwappable>("set_swappable($self, is_swappable)\n--\n\n"),
                    Method<IsHandleCapturing>("is_capturing($self, handle)\n--\n\n"),
                    Method<MarkEnd>("mark($self, handle)\n--\n\n"
                                    "An event after the stream's work. None if it has none, or is "

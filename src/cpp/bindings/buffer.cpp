@@ -59,8 +59,8 @@ void CopyOnDevice(const BufferPin& target, const BufferPin& source,
                   const std::shared_ptr<GpuStream>& stream) {
   CheckSizes(source.nbytes(), target.nbytes());
   const WithoutGil released;
-  target.RecordStream(stream);
-  source.RecordStream(stream);
+  const Hold target_hold = target.UseOn(stream);
+  const Hold source_hold = source.UseOn(stream);
   if (target.address() == source.address()) return;
   stream->Copy(target.address(), source.address(), source.nbytes());
 }
@@ -72,7 +72,7 @@ void CopyFrom(py::handle self, py::handle source, py::handle stream_or_none) {
   const HostBytes host(source, PyBUF_SIMPLE);
   CheckSizes(host.nbytes(), buffer.nbytes());
   const WithoutGil released;
-  buffer.RecordStream(stream);
+  const Hold hold = buffer.UseOn(stream);
   CopyToDevice(stream, buffer.address(), host.data(), host.nbytes());
 }
 
@@ -83,7 +83,7 @@ void CopyTo(py::handle self, py::handle target, py::handle stream_or_none) {
   const HostBytes host(target, PyBUF_WRITABLE);
   CheckSizes(buffer.nbytes(), host.nbytes());
   const WithoutGil released;
-  buffer.RecordStream(stream);
+  const Hold hold = buffer.UseOn(stream);
   CopyToHost(stream, host.data(), buffer.address(), host.nbytes());
 }
 
@@ -95,16 +95,17 @@ void Fill(py::handle self, py::handle byte, py::handle stream_or_none) {
   const BufferPin buffer(self);
   const auto stream = buffer.memory().StreamFor(stream_or_none);
   const WithoutGil released;
-  buffer.RecordStream(stream);
+  const Hold hold = buffer.UseOn(stream);
   stream->Fill(buffer.address(), static_cast<unsigned char>(value), buffer.nbytes());
 }
 
 void RecordStream(py::handle self, py::handle stream_or_none) {
   const BufferPin buffer(self);
   const auto stream = buffer.memory().StreamFor(stream_or_none);
-  const BrieflyWithoutGil released;
+  const WithoutGil released;
   // A library's work may reach it from a peer, although our own copies and fills do not.
   buffer.memory().allocator->RecordStream(buffer.chunk(), stream);
+  WakeForProgram(*buffer.memory().allocator, buffer.chunk());
 }
 
 void FreeBuffer(py::handle self) {
@@ -199,6 +200,11 @@ void BufferPin::RecordStream(const std::shared_ptr<GpuStream>& stream) const {
         "allocate_host() memory");
   }
   memory().allocator->RecordStream(chunk(), stream);
+}
+
+Hold BufferPin::UseOn(const std::shared_ptr<GpuStream>& stream) const {
+  RecordStream(stream);
+  return chunk()->swappable ? memory().allocator->Wake() : Hold();
 }
 
 void BufferPin::Lend() const {

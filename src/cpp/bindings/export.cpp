@@ -38,6 +38,7 @@ py::object Gather(py::handle self) {
   CUstream handle = nullptr;
   {
     const WithoutGil released;
+    WakeForProgram(*buffer.memory().allocator, buffer.chunk());
     if (const Streams producers = Producers(buffer); !producers.empty()) {
       Follow(*producers.front(), producers);
       producers.front()->MarkLent();
@@ -51,8 +52,9 @@ py::object Gather(py::handle self) {
 void RecordPinStream(py::handle self, py::handle stream) {
   const BufferPin& buffer = PinBox::Of(self);
   const std::shared_ptr<GpuStream> user = buffer.memory().StreamFor(stream);
-  const BrieflyWithoutGil released;
+  const WithoutGil released;
   buffer.RecordStream(user);
+  WakeForProgram(*buffer.memory().allocator, buffer.chunk());
 }
 
 void HandTo(py::handle self, py::handle stream) {
@@ -116,6 +118,10 @@ py::object ToDlpack(py::handle self, py::handle type_code, py::handle type_bits,
                     py::handle versioned) {
   const BufferPin& buffer = PinBox::Of(self);
   buffer.Lend();
+  if (buffer.chunk()->swappable) {
+    const WithoutGil released;
+    WakeForProgram(*buffer.memory().allocator, buffer.chunk());
+  }
   const dlpack::Tensor tensor{.data = std::bit_cast<void*>(buffer.address()),
                               .device_id = buffer.memory().gpu().ordinal(),
                               .type_code = type_code.cast<std::uint8_t>(),

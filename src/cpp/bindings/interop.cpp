@@ -97,7 +97,8 @@ py::object LendToGraph(py::handle self, py::handle size) {
   Allocation allocation;
   {
     const WithoutGil released;
-    allocation = device.allocator->AllocateForGraph(nbytes, device.stream);
+    allocation =
+        device.allocator->AllocateForGraph(nbytes, device.stream, TermsFor(*device.allocator));
   }
   py::object held = GraphAllocationBox::Make(device.allocator, &device.gpu(), allocation);
   if (nbytes > 0) {
@@ -126,13 +127,18 @@ void PrepareForCapture(py::handle self) {
 py::bool_ RecordUse(py::handle self, py::handle address, py::handle stream_object) {
   Context& gpu = DeviceOf(self)->gpu();
   const std::shared_ptr<GpuStream> stream = ToStream(stream_object, gpu);
-  const auto loan = Loans::Get().FindArray(gpu.driver(), address.cast<CUdeviceptr>());
-  if (!loan) return false;
-  {
-    const BrieflyWithoutGil released;
-    loan->allocator->RecordStream(loan->chunk, stream);
+  const auto at = address.cast<CUdeviceptr>();
+  std::optional<Loan> loan = Loans::Get().FindArray(gpu.driver(), at);
+  const bool is_array = loan.has_value();
+  if (!is_array && TorchDriverIfLoaded() == &gpu.driver()) {
+    loan = TorchPools::Get().FindLoan(std::bit_cast<void*>(at));  // of a pool's segment
   }
-  return true;
+  if (is_array || (loan && loan->chunk->swappable)) {
+    const WithoutGil released;
+    loan->allocator->RecordStream(loan->chunk, stream);
+    WakeForProgram(*loan->allocator, loan->chunk);
+  }
+  return is_array;
 }
 
 py::int_ SumLoans(py::handle self, py::handle begin, py::handle end) {
@@ -140,11 +146,26 @@ py::int_ SumLoans(py::handle self, py::handle begin, py::handle end) {
                                end.cast<std::uint64_t>());
 }
 
+Hold HoldForBlock(Allocator& allocator, bool gives_way) {
+  if (std::optional<Hold> hold = allocator.TryHold(gives_way)) return std::move(*hold);
+  const WithoutGil released;
+  return allocator.Wake(gives_way);
+}
+
 py::object OpenBlockOf(py::handle self, py::handle stream, py::handle binds_torch,
-                       py::handle is_default) {
-  return MakeBlockHandle(std::make_unique<OpenBlock>(Route{DeviceOf(self), ToOwnStream(stream)},
-                                                     binds_torch.cast<bool>(),
-                                                     is_default.cast<bool>()));
+                       py::handle is_default, py::handle is_swappable, py::handle gives_way) {
+  const OpenBlock::Options options{.binds_thread = !binds_torch.is_none(),
+                                   .binds_torch = binds_torch.cast<bool>(),
+                                   .is_default = is_default.cast<bool>(),
+                                   .is_swappable = is_swappable.cast<bool>()};
+  Route route{DeviceOf(self), ToOwnStream(stream)};
+  Allocator& allocator = *route.device->allocator;
+  if (options.is_swappable && !allocator.swaps()) {
+    const BrieflyWithoutGil released;
+    allocator.EnableSwapping();
+  }
+  Hold hold = HoldForBlock(allocator, gives_way.cast<bool>());
+  return MakeBlockHandle(std::make_unique<OpenBlock>(std::move(route), options, std::move(hold)));
 }
 
 py::bool_ IsMostUrgent(py::handle self) {
@@ -186,7 +207,10 @@ void BindInterop(py::module_& module) {
                              "False unless `address` is in an array that any device lent."),
            Method<SumLoans>("sum_loans($self, begin, end)\n--\n\n"
                             "The bytes of live arrays made between two values of count_loans()."),
-           Method<OpenBlockOf>("open_block($self, stream, binds_torch, is_default)\n--\n\n"),
+           Method<OpenBlockOf>(
+               "open_block($self, stream, binds_torch, is_default, is_swappable, gives_way)\n--\n\n"
+               "It wakes the device. If `binds_torch` is None, it does not bind this thread at "
+               "all."),
            Method<IsMostUrgent>(
                "is_most_urgent($self)\n--\n\n"
                "Whether its priority is above that of every other device of its GPU.")}});

@@ -3,6 +3,7 @@
 
 #include "bindings/objects.hpp"
 #include "interop/observer.hpp"
+#include "stream/registry.hpp"
 
 namespace gpustream::bindings {
 namespace {
@@ -34,10 +35,10 @@ void FinishFreesInFlight() {
 }
 
 [[gnu::noinline]] Allocation AllocateSlowly(Allocator& allocator, std::size_t size,
-                                            const std::shared_ptr<GpuStream>& stream) {
+                                            const std::shared_ptr<GpuStream>& stream, Terms terms) {
   const auto allocate = [&] {
     const WithoutGil released;
-    return allocator.Allocate(size, stream);
+    return allocator.Allocate(size, stream, terms);
   };
   RunDeferred();  // which may free chunks
   const std::size_t in_use_bytes = allocator.Stats().in_use_bytes;
@@ -54,9 +55,10 @@ void FinishFreesInFlight() {
 
 py::object AllocateOn(py::handle self, std::size_t size, const std::shared_ptr<GpuStream>& stream) {
   Allocator& allocator = *MemoryBox::Of(self).allocator;
-  Allocation allocation = allocator.TryAllocate(size, stream);
+  const Terms terms = TermsFor(allocator);
+  Allocation allocation = allocator.TryAllocate(size, stream, terms);
   if (allocation.chunk == nullptr) [[unlikely]] {
-    allocation = AllocateSlowly(allocator, size, stream);
+    allocation = AllocateSlowly(allocator, size, stream, terms);
   }
   NoteAllocation(allocator, allocation.address);
   try {
@@ -90,7 +92,8 @@ py::dict ToDict(const MemoryStats& stats) {
                   "reserved_bytes"_a = stats.reserved_bytes,
                   "peak_in_use_bytes"_a = stats.peak_in_use_bytes,
                   "peak_reserved_bytes"_a = stats.peak_reserved_bytes,
-                  "allocations"_a = stats.allocations, "remaps"_a = stats.remaps);
+                  "allocations"_a = stats.allocations, "remaps"_a = stats.remaps,
+                  "swapped_bytes"_a = stats.swapped_bytes, "swap_outs"_a = stats.swap_outs);
 }
 
 py::dict PeekStats(py::handle self) {
@@ -139,6 +142,7 @@ py::int_ Trim(py::handle self) {
   {
     const WithoutGil released;
     memory.host_pool->Trim();
+    memory.allocator->TrimSwapSpace();
     released_bytes = memory.allocator->Trim();
   }
   return released_bytes;
@@ -151,6 +155,7 @@ void CloseMemory(py::handle self) {
   const WithoutGil released;
   RunRelease(GpuKey::Of(memory.gpu()), [allocator = memory.allocator, pool = memory.host_pool] {
     allocator->Close();
+    allocator->TrimSwapSpace();
     pool->Close();
   });
 }
@@ -162,9 +167,13 @@ py::bool_ UsesVirtualMemory(py::handle self) {
 }
 
 py::object OpenMemory(py::handle stream_object, const std::string& name, std::size_t limit_bytes,
-                      bool grow, const std::string& backing, const std::string& label) {
+                      bool grow, const std::string& backing, const std::string& label,
+                      py::handle swapper, int rank) {
   std::shared_ptr<GpuStream> stream = ToOwnStream(stream_object);
   AllocatorOptions options{.name = name, .limit_bytes = limit_bytes, .grow = grow, .label = label};
+  if (!swapper.is_none()) options.swapper = ToSwapper(swapper);
+  options.rank = rank;
+  options.streams = StreamRegistry::Get().SetOf(*stream);
   if (backing == "vmm") options.backing = Backing::kVirtualMemory;
   if (backing == "regions") options.backing = Backing::kRegions;
   std::shared_ptr<Allocator> allocator;
@@ -219,7 +228,7 @@ void BindMemory(py::module_& module) {
        .properties = {Property<Granularity>("granularity_bytes", nullptr),
                       Property<UsesVirtualMemory>("uses_virtual_memory", nullptr)}});
   module.def("open_memory", OpenMemory, "stream"_a, "name"_a, "limit_bytes"_a, "grow"_a,
-             "backing"_a, "label"_a = "");
+             "backing"_a, "label"_a = "", "swapper"_a = py::none(), "rank"_a = 0);
   module.def("set_limits", SetLimits, "limits"_a);
 }
 

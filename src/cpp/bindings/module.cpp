@@ -15,6 +15,7 @@ void BindAll(py::module_& module) {
   BindHostBuffer(module);
   BindBuffer(module);
   BindMemory(module);
+  BindSwapping(module);
   BindTracing(module);
   BindProbe(module);
   BindInterop(module);

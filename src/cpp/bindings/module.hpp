@@ -16,6 +16,7 @@ void BindStreamSet(py::module_& module);
 void BindHostBuffer(py::module_& module);
 void BindBuffer(py::module_& module);
 void BindMemory(py::module_& module);
+void BindSwapping(py::module_& module);
 void BindTracing(py::module_& module);
 void BindProbe(py::module_& module);
 void BindInterop(py::module_& module);

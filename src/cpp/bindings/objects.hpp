@@ -10,6 +10,7 @@
 #include "bindings/direct.hpp"
 #include "interop/routes.hpp"
 #include "memory/allocator.hpp"
+#include "memory/chunks.hpp"
 #include "memory/host_pool.hpp"
 #include "stream/stream_set.hpp"
 
@@ -111,6 +112,8 @@ class BufferPin {
   const Memory& memory() const noexcept { return MemoryBox::Of(buffer().memory); }
   // Throws if the stream is on another GPU. It needs no GIL, and may wait for a page move.
   void RecordStream(const std::shared_ptr<GpuStream>& stream) const;
+  // For work that is queued while the result lives. It also wakes a swappable buffer.
+  [[nodiscard]] Hold UseOn(const std::shared_ptr<GpuStream>& stream) const;
   // A library has the address from now on. It never waits.
   void Lend() const;
 
@@ -119,6 +122,15 @@ class BufferPin {
 
   py::object object_;
 };
+
+// For work that the program will queue itself. It wakes a swappable chunk, until this thread's
+// block ends. Release the GIL first.
+void WakeForProgram(Allocator& allocator, const Chunk* chunk);
+// What this thread's blocks ask of an allocation.
+inline Terms TermsFor(const Allocator& allocator) noexcept {
+  return {.swappable = allocator.swaps() && OpenBlock::IsSwappableHere(allocator) == true};
+}
+std::shared_ptr<Swapper> ToSwapper(py::handle swapper);
 
 void BindPin(py::module_& module);
 

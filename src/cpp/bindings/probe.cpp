@@ -45,7 +45,7 @@ void RecordSmIds(const Kernels& kernels, py::handle stream_object, py::handle bu
   const std::shared_ptr<GpuStream> stream = ToOwnStream(stream_object);
   const BufferPin buffer(buffer_object);
   const WithoutGil released;
-  buffer.RecordStream(stream);
+  const Hold hold = buffer.UseOn(stream);
   kernels.RecordSmIds(*stream, buffer.address(), buffer.nbytes() / sizeof(std::uint32_t));
 }
 

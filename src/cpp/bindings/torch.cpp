@@ -27,9 +27,10 @@ py::dict DeviceTorchUsage(const VirtualDevice& device, int gpu) {
   const MemoryStats stats = device.allocator->Stats();
   const std::size_t freed_bytes = account.bytes.total - account.bytes.current;
   const Tally bytes{stats.in_use_bytes, stats.peak_in_use_bytes, stats.in_use_bytes + freed_bytes};
-  return py::dict("bytes"_a = ToDict(bytes), "allocations"_a = ToDict(account.allocations),
-                  "refusals"_a = stats.refusals, "limit_bytes"_a = stats.limit_bytes,
-                  "idle_bytes"_a = stats.reserved_bytes - stats.in_use_bytes);
+  return py::dict(
+      "bytes"_a = ToDict(bytes), "allocations"_a = ToDict(account.allocations),
+      "refusals"_a = stats.refusals, "limit_bytes"_a = stats.limit_bytes,
+      "idle_bytes"_a = stats.reserved_bytes - std::min(stats.reserved_bytes, stats.in_use_bytes));
 }
 
 py::dict ProcessTorchUsage(int gpu) {
@@ -58,6 +59,11 @@ py::dict ProcessTorchUsage(int gpu) {
 py::object BlockTorchUsage(int gpu) {
   const Route* block = OpenBlock::InThisThread(TorchDriver(), gpu);
   return block != nullptr ? py::object(DeviceTorchUsage(*block->device, gpu)) : py::none();
+}
+
+std::size_t CountSwappableByOthers(int gpu) {
+  const Route* block = OpenBlock::InThisThread(TorchDriver(), gpu);
+  return block != nullptr ? block->device->allocator->CountOthersSwappableBytes() : 0;
 }
 
 void ResetTorchUsage(int gpu, bool peaks) {
@@ -128,6 +134,7 @@ void BindTorch(py::module_& module) {
   module.def("torch_set_earlier_tensors", SetEarlierTensors, "tensors"_a);
   module.def("torch_is_hooked_tensor", IsHookedTensor, "address"_a);
   module.def("torch_block_usage", BlockTorchUsage, "gpu"_a);
+  module.def("torch_swappable_by_others", CountSwappableByOthers, "gpu"_a, Released());
   module.def("torch_process_usage", ProcessTorchUsage, "gpu"_a);
   module.def("torch_reset_usage", ResetTorchUsage, "gpu"_a, "peaks"_a);
   module.def("torch_trim", TrimForTorch, "gpu"_a);

@@ -7,7 +7,8 @@
 namespace gpustream {
 namespace {
 
-thread_local const OpenBlock* innermost_block = nullptr;
+thread_local const OpenBlock* innermost_block = nullptr;  // that binds PyTorch
+thread_local OpenBlock* innermost_of_any_kind = nullptr;
 
 }  // namespace
 
@@ -23,18 +24,25 @@ std::set<CUstream> VirtualDevice::NotedStreams() {
   return noted_;
 }
 
-OpenBlock::OpenBlock(Route its_route, bool binds_torch, bool pays_by_default)
-    : route(std::move(its_route)), is_default(pays_by_default), outer_(innermost_block) {
+OpenBlock::OpenBlock(Route its_route, Options options, Hold hold)
+    : route(std::move(its_route)),
+      is_default(options.is_default),
+      is_swappable(options.is_swappable),
+      outer_(innermost_block),
+      enclosing_(innermost_of_any_kind),
+      hold_(std::move(hold)) {
   Routes& routes = Routes::Get();
   const std::lock_guard lock(routes.mutex_);
   routes.open_.push_back(this);
   routes.defaults_ += static_cast<int>(is_default);
   ++TorchUsage::Get().open_blocks;
-  if (binds_torch) innermost_block = this;
+  if (options.binds_torch) innermost_block = this;
+  if (options.binds_thread) innermost_of_any_kind = this;
 }
 
 OpenBlock::~OpenBlock() {
   if (innermost_block == this) innermost_block = outer_;
+  if (innermost_of_any_kind == this) innermost_of_any_kind = enclosing_;
   if (InForkedChild()) return;
   Routes& routes = Routes::Get();
   const std::lock_guard lock(routes.mutex_);
@@ -48,6 +56,20 @@ const Route* OpenBlock::InThisThread(const Driver& driver, int gpu) noexcept {
     if (block->route.device->IsOn(driver, gpu)) return &block->route;
   }
   return nullptr;
+}
+
+std::optional<bool> OpenBlock::IsSwappableHere(const Allocator& allocator) noexcept {
+  for (const OpenBlock* block = innermost_of_any_kind; block != nullptr;
+       block = block->enclosing_) {
+    if (block->route.device->allocator.get() == &allocator) return block->is_swappable;
+  }
+  return std::nullopt;
+}
+
+void OpenBlock::WakeUntilEnd(Allocator& allocator) {
+  Hold hold = allocator.Wake();
+  if (OpenBlock* block = innermost_of_any_kind)
+    block->others_.try_emplace(&allocator, std::move(hold));
 }
 
 Routes& Routes::Get() {
@@ -88,6 +110,17 @@ std::vector<Route> Routes::OpenBlocksOn(const Driver& driver, int gpu) {
     if (block->route.device->IsOn(driver, gpu)) blocks.push_back(block->route);
   }
   return blocks;
+}
+
+bool Routes::AreBlocksSwappable(const VirtualDevice& device) {
+  bool has_any = false;
+  const std::lock_guard lock(mutex_);
+  for (const OpenBlock* block : open_) {
+    if (block->route.device.get() != &device) continue;
+    if (!block->is_swappable) return false;
+    has_any = true;
+  }
+  return has_any;
 }
 
 Route Routes::OfStream(const Driver& driver, CUstream handle) {

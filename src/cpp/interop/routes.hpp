@@ -47,28 +47,45 @@ struct Route {
   explicit operator bool() const noexcept { return device != nullptr; }
 };
 
-// A use() block, for as long as this lives. It must end in the thread that made it, and after the
-// blocks that this thread has made since.
+// A use() block, for as long as this lives. If it binds its thread, it must end in that thread, and
+// after the blocks that the thread has made since.
 class OpenBlock {
  public:
-  // With `binds_torch`, the device pays for this thread's tensors. With `pays_by_default` it pays
-  // for those of threads that are in no block.
-  OpenBlock(Route its_route, bool binds_torch, bool pays_by_default);
+  struct Options {
+    bool binds_thread;
+    bool binds_torch;  // the device pays for this thread's tensors
+    bool is_default;   // it pays for those of threads that are in no block
+    bool is_swappable;
+  };
+
+  OpenBlock(Route its_route, Options options, Hold hold);
   OpenBlock(const OpenBlock&) = delete;
   OpenBlock& operator=(const OpenBlock&) = delete;
   ~OpenBlock();
 
   // This thread's innermost block on the GPU that binds PyTorch, or null.
   static const Route* InThisThread(const Driver& driver, int gpu) noexcept;
+  // Whether this thread's innermost block of that device is swappable. Nothing if it has none.
+  static std::optional<bool> IsSwappableHere(const Allocator& allocator) noexcept;
+  // Wakes the device. If this thread is in a block, the device stays awake until that ends.
+  static void WakeUntilEnd(Allocator& allocator);
+
+  bool holds_others() const noexcept { return !others_.empty(); }
+  // It may destroy the memory of a device that was dropped meanwhile, so release the GIL first.
+  void LetOthersGo() noexcept { others_.clear(); }
 
   const Route route;
   const bool is_default;
+  std::atomic<bool> is_swappable;
 
  private:
   friend class Routes;
 
-  const OpenBlock* const outer_;
+  const OpenBlock* const outer_;                    // that binds PyTorch
+  OpenBlock* const enclosing_;                      // of any kind
   mutable std::shared_ptr<GpuStream> side_stream_;  // the last that it paid for
+  const Hold hold_;
+  std::map<const Allocator*, Hold> others_;
 };
 
 class Routes {
@@ -83,6 +100,9 @@ class Routes {
 
   // Those of all threads.
   std::vector<Route> OpenBlocksOn(const Driver& driver, int gpu);
+
+  // Whether the device has open blocks, and they are all swappable.
+  bool AreBlocksSwappable(const VirtualDevice& device);
 
   // Null unless an open device made the stream, or it is that of this thread's block.
   Route OfStream(const Driver& driver, CUstream handle);

@@ -100,6 +100,8 @@ DataPtr AllocateFromPool(const auto& from_torch, std::size_t nbytes,
   const bool has_escaped = memory.data != nullptr && !TorchPools::Get().IsInSegment(memory.data);
   Adopt(memory, has_escaped ? nbytes : 0,
         pool.is_foreign ? Escape::kForeignPool : Escape::kNobodysStream);
+  if (memory.data != nullptr && !has_escaped)
+    TorchPools::Get().KeepIfReused(memory.data, pool.device.get());
   return memory;
 }
 

@@ -26,12 +26,13 @@ void MayWait(Purpose purpose, Call call) {
 
 Allocation Allocate(const Route& route, std::size_t nbytes, Purpose purpose) {
   Allocator& allocator = *route.device->allocator;
+  const Terms terms{IsSwappableNow(*route.device), purpose == Purpose::kTensor};
   if (purpose == Purpose::kGraphSegment) {
-    return allocator.AllocateForGraph(nbytes, route.device->stream);
+    return allocator.AllocateForGraph(nbytes, route.device->stream, terms);
   }
-  Allocation allocation = allocator.TryAllocate(nbytes, route.stream);
+  Allocation allocation = allocator.TryAllocate(nbytes, route.stream, terms);
   if (allocation.chunk == nullptr) {
-    MayWait(purpose, [&] { allocation = allocator.Allocate(nbytes, route.stream); });
+    MayWait(purpose, [&] { allocation = allocator.Allocate(nbytes, route.stream, terms); });
   }
   return allocation;
 }
@@ -71,6 +72,13 @@ Route FindPayer(int gpu, CUstream stream) {
   Route route = RouteTo(std::move(payer), stream);
   Routes::NoteSideStream(route);
   return route;
+}
+
+bool IsSwappableNow(const VirtualDevice& device) {
+  if (!device.allocator->swaps()) return false;
+  if (const auto is_swappable = OpenBlock::IsSwappableHere(*device.allocator)) return *is_swappable;
+  // backward() runs in a thread that is in no block, for one of the blocks that are open.
+  return torch::IsInBackward() && Routes::Get().AreBlocksSwappable(device);
 }
 
 std::pair<CUdeviceptr, Loan> LendToTorch(const Route& route, std::size_t nbytes, Purpose purpose) {

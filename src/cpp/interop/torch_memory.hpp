@@ -19,6 +19,9 @@ Route RouteTo(std::shared_ptr<VirtualDevice> device, CUstream handle);
 // Null if nobody pays for PyTorch's memory on the stream, in this thread.
 Route FindPayer(int gpu, CUstream stream);
 
+// Whether what PyTorch allocates on the device, in this thread, may leave the card.
+bool IsSwappableNow(const VirtualDevice& device);
+
 enum class Purpose : std::uint8_t { kTensor, kSegment, kGraphSegment };
 
 // A chunk that is counted in TorchUsage. Only a graph's segment may be on a capturing stream.

@@ -70,6 +70,14 @@ class TorchPools {
   // The device's pools that their users have offered for when all else fails (use_on_oom).
   std::vector<Key> LastResortsOf(const VirtualDevice& device);
   bool IsInSegment(void* pointer);
+  // The loan of the tensor or the segment that a live tensor lies in, if it is under a cap.
+  std::optional<Loan> FindLoan(void* pointer);
+  // PyTorch has carved a tensor from a pool. If it lies in a swappable segment and was not made in
+  // a swappable block of the same device, that segment stays on the card from now on.
+  void KeepIfReused(void* pointer, const VirtualDevice* pools_device);
+  // At the end of a swappable block. A workspace of a stream that the device did not make may next
+  // be used by anybody, so it stays on the card.
+  void KeepSharedWorkspaces(const VirtualDevice& device);
 
   // The pool that this thread began last.
   static std::optional<Key> BegunLast() noexcept;

@@ -63,6 +63,7 @@ struct Pieces {
   void (*drop_workspaces)(CUstream) = nullptr;
   std::array<void* (*)(), 2> workspaces{};
   decltype(&TakeBlasWorkspaces) take_workspaces = nullptr;
+  decltype(&VisitBlasWorkspaces) visit_workspaces = nullptr;
   Stream (*from_external)(CUstream, Gpu) = nullptr;
   int (*current_graph_task)() = nullptr;
   void (*construct_error)(void* self, SourceLocation where, std::string message) = nullptr;
@@ -266,6 +267,26 @@ std::shared_ptr<void> TakeWorkspaces(CUstream stream) {
   return taken->empty() ? nullptr : taken;
 }
 
+void* AddressOf(const DataPtr& workspace) { return workspace.data; }
+void* AddressOf(const std::pair<DataPtr, std::size_t>& workspace) { return workspace.first.data; }
+
+template <typename Workspace>
+void VisitWorkspaces(const std::function<void(CUstream, void*)>& visit) {
+  for (const auto find : GetPieces().workspaces) {
+    auto& all = *static_cast<Workspaces<Workspace>*>(find());
+    const std::shared_lock lock(all.mutex);
+    for (const auto& [key, workspace] : all.by_handle_and_stream) {
+      visit(static_cast<CUstream>(std::get<1>(key)), AddressOf(workspace));
+    }
+  }
+}
+
+template <typename Workspace>
+void UseLayout(Pieces& pieces) {
+  pieces.take_workspaces = TakeWorkspaces<Workspace>;
+  pieces.visit_workspaces = VisitWorkspaces<Workspace>;
+}
+
 // 2.11 cannot drop the workspaces of one stream by itself. From 2.16 on, none is kept by default.
 bool FindWorkspaces(Pieces& pieces, const std::string& release) {
   const auto is_among = [&](std::initializer_list<const char*> releases) {
@@ -273,9 +294,9 @@ bool FindWorkspaces(Pieces& pieces, const std::string& release) {
   };
   if (FindFunction(pieces.workspaces[0], "_ZN2at4cuda33cublas_handle_stream_to_workspaceEv") &&
       FindFunction(pieces.workspaces[1], "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv")) {
-    if (is_among({"2.11", "2.12"})) pieces.take_workspaces = TakeWorkspaces<DataPtr>;
+    if (is_among({"2.11", "2.12"})) UseLayout<DataPtr>(pieces);
     if (is_among({"2.13", "2.14", "2.15", "2.16"})) {
-      pieces.take_workspaces = TakeWorkspaces<std::pair<DataPtr, std::size_t>>;
+      UseLayout<std::pair<DataPtr, std::size_t>>(pieces);
     }
   }
   return FindFunction(pieces.drop_workspaces,
@@ -383,6 +404,10 @@ void DropBlasWorkspaces(CUstream stream) {
 std::shared_ptr<void> TakeBlasWorkspaces(CUstream stream) {
   const auto take = GetPieces().take_workspaces;
   return take == nullptr ? nullptr : take(stream);
+}
+
+void VisitBlasWorkspaces(const std::function<void(CUstream, void*)>& visit) {
+  if (const auto each = GetPieces().visit_workspaces) each(visit);
 }
 
 void ThrowOutOfMemory(const std::string& cause) {

@@ -109,6 +109,8 @@ void ReportToProfiler(void* pointer, std::int64_t nbytes, std::size_t in_use_byt
 void DropBlasWorkspaces(CUstream stream);
 // PyTorch forgets them, and they live as long as the result. Null if it has none, and after 2.16.
 std::shared_ptr<void> TakeBlasWorkspaces(CUstream stream);
+// `visit` runs under PyTorch's lock, so the workspace stays meanwhile. It sees none after 2.16.
+void VisitBlasWorkspaces(const std::function<void(CUstream, void*)>& visit);
 
 // Throws PyTorch's c10::OutOfMemoryError, which Python sees as torch.OutOfMemoryError and which
 // its cuDNN code catches to try a smaller workspace.

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "stream/stream.hpp"
@@ -22,6 +24,8 @@ struct MemoryStats {
   std::uint64_t remaps = 0;
   std::uint64_t refusals = 0;     // allocations that ran out of memory
   std::size_t surplus_bytes = 0;  // given up in a shrink, and still on the card
+  std::size_t swapped_bytes = 0;  // in use, but on the host
+  std::uint64_t swap_outs = 0;
 };
 
 struct LiveAllocation {
@@ -54,12 +58,19 @@ class DeviceOutOfMemory : public OutOfMemoryError {
 
 enum class Backing : std::uint8_t { kAuto, kVirtualMemory, kRegions };
 
+class Swappable;
+class Swapper;
+
 struct AllocatorOptions {
   std::string name;
   std::size_t limit_bytes = 0;
   bool grow = false;
   Backing backing = Backing::kAuto;
   std::string label{};  // messages show it after the name
+  // Without a swapper, it neither has swappable memory nor takes the room of any.
+  std::shared_ptr<Swapper> swapper{};
+  int rank = 0;  // in swapping, where lower is more urgent
+  std::weak_ptr<StreamSet> streams{};
 };
 
 struct Chunk;
@@ -69,6 +80,31 @@ class Heap;
 struct Allocation {
   Chunk* chunk = nullptr;
   CUdeviceptr address = 0;
+};
+
+// What else an allocation asks for.
+struct Terms {
+  // The caller has called EnableSwapping, and has a Hold.
+  bool swappable = false;
+  // For other devices' blocks, on a full card. Those may need a lock that the caller has.
+  bool waits_for_blocks = true;
+};
+
+// While one lives, its device's swappable memory is on the card. An empty one holds nothing.
+class Hold {
+ public:
+  Hold() = default;
+  Hold(Hold&&) noexcept = default;
+  Hold& operator=(Hold&&) = delete;
+  ~Hold();
+
+ private:
+  friend class Allocator;
+  Hold(std::shared_ptr<Swappable> device, std::thread::id holder) noexcept
+      : device_(std::move(device)), holder_(holder) {}
+
+  std::shared_ptr<Swappable> device_;
+  std::thread::id holder_;
 };
 
 // Every method may be called from any thread. It must outlive its chunks.
@@ -87,13 +123,17 @@ class Allocator {
   ~Allocator();
 
   // The fast path: it neither calls the driver nor waits. A null chunk means "call Allocate".
-  Allocation TryAllocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
+  Allocation TryAllocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
+                         Terms terms = {});
   // With virtual memory, it waits on the host only if it needs pages that a shrink has left on the
-  // card. Without virtual memory, it may also wait until idle regions can be freed.
-  Allocation Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
+  // card, or if swapping is in use. Without virtual memory, it may also wait until idle regions can
+  // be freed.
+  Allocation Allocate(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
+                      Terms terms = {});
   // For a graph, so `stream` may be capturing. No queued work can touch the chunk, except what
   // `stream` had queued when its capture began. May wait for the device's own work.
-  Allocation AllocateForGraph(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream);
+  Allocation AllocateForGraph(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
+                              Terms terms = {});
   // Call it just before `stream` may begin to capture. AllocateForGraph then also keeps clear of
   // the work that `stream` had queued before the capture.
   void PrepareForCapture(const std::shared_ptr<GpuStream>& stream);
@@ -121,6 +161,24 @@ class Allocator {
   // touch stop counting at once and go later, unless the card cannot do without them.
   static void SetLimits(std::span<const NewLimit> limits);
 
+  // These are in swap/sleeping.cpp. The first throws ConfigError if the device cannot swap.
+  void EnableSwapping();
+  bool swaps() const noexcept;
+  // Nothing if that would take a wait. With `gives_way`, a device that waits for the room goes
+  // first.
+  std::optional<Hold> TryHold(bool gives_way = false);
+  // Brings back all that has left, or throws and brings back none.
+  Hold Wake(bool gives_way = false);
+  // The same for a coroutine in another thread, which is inside blocks of the `enclosing` devices.
+  Hold WakeFor(std::span<const Allocator* const> enclosing, bool gives_way);
+  // Sends all swappable memory to the host, or throws and leaves it where it was.
+  void Sleep();
+  // A swappable chunk stays on the card from now on.
+  void Keep(Chunk* chunk);
+  // What the card would gain if the other devices' models were swapped out.
+  std::size_t CountOthersSwappableBytes() const;
+  void TrimSwapSpace();
+
   // It takes no lock and makes no driver call. A chunk that Free left to another thread is in use
   // until that thread has freed it, which FinishFrees waits for.
   MemoryStats Stats() const;
@@ -138,17 +196,36 @@ class Allocator {
   static std::size_t ReservedOnGpu(const Context& context);
 
  private:
-  Allocation AllocateSlowly(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
-                            bool for_graph);
+  class CapLock;
 
-  std::size_t ReleaseIdlePages(bool patient);
+  // Null until swapping is enabled.
+  Heap* second_heap() const noexcept;
+  std::vector<Heap*> heaps() const;
+  Heap& HeapFor(bool swappable) const noexcept;
+  void NoteAllocated(Heap& heap, Chunk& chunk) noexcept;
+
+  Allocation AllocateSlowly(std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
+                            Terms terms, bool for_graph);
+  // Without a chunk, it sets what ran out.
+  Allocation SearchHeap(Heap& heap, std::size_t nbytes, const std::shared_ptr<GpuStream>& stream,
+                        bool for_graph, Shortage& shortage);
+  // Swaps other devices out until the card has `nbytes` free, and more than it has now. If it
+  // cannot, it returns why not, or an empty text if swapping is not in use.
+  std::optional<std::string> SwapOutOthers(std::size_t nbytes, bool waits_for_blocks,
+                                           Deadline since);
+  Hold WakeAs(std::thread::id holder, bool gives_way, std::vector<const Swappable*> blocked);
+
+  static std::size_t ReleaseIdlePages(Heap& heap, bool patient);
   [[noreturn]] void ThrowOutOfMemory(const std::string& action, Shortage shortage,
-                                     std::size_t request_bytes) const;
+                                     std::size_t request_bytes, std::string why = "") const;
 
   const std::shared_ptr<Context> context_;
   const std::string name_;
   const std::string title_;  // the name with the label
+  const std::shared_ptr<Swapper> swapper_;
+  const int rank_;
   std::unique_ptr<Heap> heap_;
+  std::shared_ptr<Swappable> swappable_;  // null if it cannot swap
 };
 
 }  // namespace gpustream

@@ -25,7 +25,37 @@ void TakeTurns(Heap& heap, Turn turn) {
   }
 }
 
+// Waits for the heap's own work. Returns what else must run first, or nothing if that is unknown.
+std::optional<Clearance> Drain(Heap& heap) {
+  try {
+    Waiter waiter(heap);
+    Clearance all = heap.WhatAllAwaits();
+    if (waiter.Expect({all.work, {}})) waiter.WaitForAll();
+    all.Poll();
+    heap.order().DropStreams(true);
+    return all;
+  } catch (const DriverError& error) {
+    if (WorkWillNeverRun(error)) return Clearance{};
+    return std::nullopt;
+  }
+}
+
 }  // namespace
+
+void DestroyAfterWork(std::unique_ptr<Heap> heap, const std::string& title) noexcept {
+  if (!InForkedChild()) {
+    const InterruptScope uninterruptible(nullptr);
+    CleanUp([&] {
+      Census::Get().Remove(*heap);
+      std::optional<Clearance> left = Drain(*heap);
+      if (!left) left = Drain(*heap);
+      if (!left) throw Error(title + " keeps its memory: work on it may still be running");
+      Census::Get().Bury(std::move(heap), std::move(*left));
+    });
+  }
+  // Unmapping under running work would end all CUDA work in the process.
+  heap.release();  // NOLINT(bugprone-unused-return-value)
+}
 
 Census& Census::Get() {
   RefuseInForkedChild();
@@ -81,13 +111,18 @@ void Census::ReclaimFor(const Heap& heap) {
   const std::shared_lock census_lock(mutex_);
   for (Heap* other : heaps_) {
     if (other == &heap || &other->context().primary() != &heap.context().primary()) continue;
-    if (!other->pages().growing()) continue;
-    TakeTurns(*other, [other, first = true]() mutable {
-      if (std::exchange(first, false)) other->WithdrawIdlePages();
-      other->ReleaseCleared(kPagesInATurn);
-      return other->cleared_bytes() > 0;
-    });
+    Reclaim(*other);
   }
+}
+
+void Census::Reclaim(Heap& heap) {
+  if (!heap.pages().growing()) return;
+  TakeTurns(heap, [&, first = true]() mutable {
+    if (!heap.MayReleasePages()) return false;
+    if (std::exchange(first, false)) heap.WithdrawIdlePages();
+    heap.ReleaseCleared(kPagesInATurn);
+    return heap.cleared_bytes() > 0;
+  });
 }
 
 bool Census::ReleaseClearedSurplus() {

@@ -31,6 +31,7 @@ class Census {
   std::size_t SumOnGpu(const Context& context, Counter Counters::* figure);
   // Takes back the idle pages of the other growing heaps on its GPU. It waits for no work.
   void ReclaimFor(const Heap& heap);
+  static void Reclaim(Heap& heap);
 
   // Returns whether any heap has surplus pages left.
   bool ReleaseClearedSurplus();
@@ -61,5 +62,8 @@ class Census {
   std::atomic<bool> sweeping_ = false;
   std::atomic<bool> exiting_ = false;
 };
+
+// Takes a heap out of the Census, waits for its own work, and buries it. `title` is its device's.
+void DestroyAfterWork(std::unique_ptr<Heap> heap, const std::string& title) noexcept;
 
 }  // namespace gpustream

@@ -48,6 +48,7 @@ struct alignas(64) Chunk {
   bool joined = false;             // a chunk may lie across its border with `before`
   bool has_uses = false;           // by other streams
   bool has_borrowed_uses = false;  // by ones that may be gone once it is freed
+  bool swappable = false;          // it is of its device's second heap
   std::atomic<bool> lent = false;  // set without a lock
 
   std::size_t end() const noexcept { return address + size; }

@@ -32,13 +32,17 @@ struct Counters {
   Counter remaps;
   Counter refusals;
   Counter surplus_bytes;
+  Counter swapped_bytes;
+  Counter swap_outs;
 
   // The figures may be from moments apart, but keep their order: in use, reserved, peak.
   MemoryStats Read() const noexcept {
     MemoryStats stats;
     stats.limit_bytes = limit_bytes.get();
     stats.reserved_bytes = std::min(reserved_bytes.get(), stats.limit_bytes);
-    stats.in_use_bytes = std::min(in_use_bytes.get(), stats.reserved_bytes);
+    stats.swapped_bytes = swapped_bytes.get();
+    stats.swap_outs = swap_outs.get();
+    stats.in_use_bytes = std::min(in_use_bytes.get(), stats.reserved_bytes + stats.swapped_bytes);
     stats.peak_in_use_bytes = std::max(peak_in_use_bytes.get(), stats.in_use_bytes);
     stats.peak_reserved_bytes =
         std::max({peak_reserved_bytes.get(), stats.reserved_bytes, stats.peak_in_use_bytes});

@@ -51,7 +51,8 @@ std::vector<Spot> Heap::FindOpenPages(Taker taker) {
   return spots;
 }
 
-void Heap::FreeLentOrStitched(Lane& lane, Chunk* chunk, bool reusable) noexcept {
+void Heap::FreeUnusual(Lane& lane, Chunk* chunk, bool reusable) noexcept {
+  if (chunk->swappable) on_free(chunk->range());
   const bool lent = chunk->lent.exchange(false, std::memory_order_relaxed);
   if (chunk->next != nullptr) stitched_.extract(chunk).mapped().alias->live = false;
   while (chunk != nullptr) {
@@ -112,13 +113,18 @@ void Heap::Close() noexcept {
 
 void Heap::set_limit(std::size_t limit_bytes) noexcept {
   counters_.limit_bytes.Set(limit_bytes);
-  // Far above any card, and low enough that no sum of sizes overflows.
-  pages_->set_limit(std::min(limit_bytes, std::size_t{1} << 60));
+  set_aside(aside_bytes_);
   FitSurplus();
 }
 
+void Heap::set_aside(std::size_t nbytes) noexcept {
+  aside_bytes_ = nbytes;
+  // Far above any card, and low enough that no sum of sizes overflows.
+  pages_->set_limit(std::min(counters_.limit_bytes.get(), std::size_t{1} << 60) - nbytes);
+}
+
 void Heap::Publish() noexcept {
-  counters_.reserved_bytes.Set(pages_->reserved());
+  counters_.reserved_bytes.Set(pages_->reserved() - pages_->away_bytes());
   counters_.surplus_bytes.Set(pages_->surplus());
   counters_.peak_reserved_bytes.RaiseTo(pages_->reserved());
   if (const Aliases* aliases = pages_->aliases()) counters_.remaps.Set(aliases->remaps());

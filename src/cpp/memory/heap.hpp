@@ -1,6 +1,7 @@
 // An allocator's state, all under one lock. README.md explains it.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <unordered_map>
@@ -26,6 +27,9 @@ class Heap {
  public:
   // It holds no memory yet.
   Heap(Context& context, const AllocatorOptions& options);
+  // A device's second heap, for its swappable memory.
+  Heap(Context& context, std::unique_ptr<Pages> pages)
+      : context_(context.shared_from_this()), pages_(std::move(pages)) {}
   ~Heap() { pages_->ReleaseAll(); }
 
   // No driver call. `nbytes` is not 0. If it gives nothing, a Search goes on.
@@ -53,8 +57,9 @@ class Heap {
     const bool reusable = order_.Claim(chunk);
     Lane& lane = *std::exchange(chunk->lane, nullptr);
     --lane.live_chunks;
-    if (chunk->next != nullptr || chunk->lent.load(std::memory_order_relaxed)) [[unlikely]] {
-      FreeLentOrStitched(lane, chunk, reusable);
+    if (chunk->next != nullptr || chunk->swappable || chunk->lent.load(std::memory_order_relaxed))
+        [[unlikely]] {
+      FreeUnusual(lane, chunk, reusable);
       return;
     }
     counters_.in_use_bytes.Subtract(chunk->size);
@@ -89,11 +94,15 @@ class Heap {
   void AdoptSpares();
   // Finished pages beyond the new limit become surplus. Surplus pages that fit in it count again.
   void set_limit(std::size_t limit_bytes) noexcept;
+  // The part of the limit that the device's other heap has.
+  void set_aside(std::size_t nbytes) noexcept;
+  std::size_t aside_bytes() const noexcept { return aside_bytes_; }
   // Shows the pages' figures in the statistics. Call it before unlocking, if they may have changed.
   void Publish() noexcept;
 
   void Close() noexcept;
 
+  bool MayReleasePages() const noexcept { return pages_->growing() && !in_transit; }
   bool closed() const noexcept { return closed_; }
   Context& context() const noexcept { return *context_; }
   Counters& counters() noexcept { return counters_; }
@@ -102,6 +111,9 @@ class Heap {
 
   SpinLock lock;
   Mailbox mailbox;
+  // Only a second heap has these. Swapping may copy from any page of one that is in transit.
+  std::function<void(Range)> on_free;
+  bool in_transit = false;
 
  private:
   friend class Search;
@@ -137,7 +149,8 @@ class Heap {
   Spot FindOpen(Taker taker, std::size_t size);
   // The stretches of free memory that are open to the taker and hold a whole page.
   std::vector<Spot> FindOpenPages(Taker taker);
-  void FreeLentOrStitched(Lane& lane, Chunk* chunk, bool reusable) noexcept;
+  // A chunk that is stitched, lent or swappable.
+  void FreeUnusual(Lane& lane, Chunk* chunk, bool reusable) noexcept;
 
   // In parking.cpp. A parked chunk is neither live nor free.
   static void Park(Lane& lane, Chunk* piece) noexcept;
@@ -159,6 +172,7 @@ class Heap {
   const std::shared_ptr<Context> context_;
   std::unique_ptr<Pages> pages_;
   bool closed_ = false;
+  std::size_t aside_bytes_ = 0;
   Counters counters_;
   StreamOrder order_;
   Chunks chunks_;

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <vector>
 
+#include "memory/cap_lock.hpp"
 #include "memory/recovery.hpp"
 #include "memory/size_text.hpp"
 
@@ -14,12 +15,16 @@ namespace {
 std::mutex exchange_mutex;
 
 struct Change {
+  const Allocator* allocator;
   Heap* heap;
   const Context* gpu;
   std::size_t old_limit;
   std::size_t new_limit;
 
-  std::size_t new_capacity() const { return RoundDown(new_limit, heap->pages().granularity()); }
+  std::size_t new_capacity() const {
+    return RoundDown(new_limit - std::min(new_limit, heap->aside_bytes()),
+                     heap->pages().granularity());
+  }
   // The memory that the heap must give up, but cannot unmap yet because of a guard.
   std::size_t guarded_bytes() const {
     const Pages& pages = heap->pages();
@@ -34,12 +39,14 @@ bool MakeRoom(const Change& change, const std::string& name, bool now, Waiter& w
   Heap& heap = *change.heap;
   heap.ReleaseClearedSurplus();
   const std::size_t mapped_bytes = heap.pages().mapped_bytes();
-  if (mapped_bytes <= change.new_capacity()) return true;
+  const bool aside_fits = heap.aside_bytes() <= change.new_limit;
+  if (aside_fits && mapped_bytes <= change.new_capacity()) return true;
   const std::string refusal = name + " cannot shrink to " + SizeText(change.new_limit);
   const std::size_t busy_bytes = mapped_bytes - heap.withdrawn_bytes() - heap.CountIdleBytes();
-  if (busy_bytes > change.new_capacity()) {
-    throw ConfigError(refusal + ": it has " + SizeText(heap.counters().in_use_bytes.get()) +
-                      " in use, on " + SizeText(busy_bytes) + " of pages. No limit was changed.");
+  if (!aside_fits || busy_bytes > change.new_capacity()) {
+    throw ConfigError(refusal + ": it has " + SizeText(change.allocator->Stats().in_use_bytes) +
+                      " in use, on " + SizeText(busy_bytes + heap.aside_bytes()) +
+                      " of pages. No limit was changed.");
   }
   // After a wait, withdraw more pages only if those from before are too few. Other threads go on
   // freeing, so each withdrawal would add work to wait for, and the resize might never end.
@@ -57,10 +64,9 @@ bool MakeRoom(const Change& change, const std::string& name, bool now, Waiter& w
                       "could still touch them. Try again once that has run. No limit was changed.");
 }
 
-// Whether the card has what the heaps on the GPU of `taker` need beyond what they give up.
-bool CardHasRoom(const Change& taker, const std::vector<Change>& changes,
-                 std::size_t coming_bytes = 0) {
-  std::size_t before = coming_bytes;
+// What the heaps on the GPU of `taker` need of the card beyond what they give up.
+std::size_t CountGrowth(const Change& taker, const std::vector<Change>& changes) {
+  std::size_t before = 0;
   std::size_t after = 0;
   for (const Change& change : changes) {
     if (change.gpu != taker.gpu) continue;
@@ -70,7 +76,14 @@ bool CardHasRoom(const Change& taker, const std::vector<Change>& changes,
     before += pages.held_bytes();
     after += std::min(change.new_capacity(), most) + change.guarded_bytes();
   }
-  return after <= before || after - before <= taker.heap->pages().ReadCardBytes();
+  return after - std::min(after, before);
+}
+
+bool CardHasRoom(const Change& taker, const std::vector<Change>& changes,
+                 std::size_t coming_bytes = 0) {
+  const std::size_t growth_bytes = CountGrowth(taker, changes);
+  return growth_bytes <= coming_bytes ||
+         growth_bytes - coming_bytes <= taker.heap->pages().ReadCardBytes();
 }
 
 // Whether the card will have room once guards have passed, here and on `surplus_bytes` elsewhere.
@@ -164,23 +177,29 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
       twice != sorted.end()) {
     throw ConfigError(twice->allocator->title_ + " is given two limits");
   }
+  for (const auto [allocator, limit_bytes] : sorted) {
+    Heap* second = allocator->second_heap();
+    if (second != nullptr && limit_bytes < allocator->Stats().limit_bytes)
+      ReleaseIdlePages(*second, true);
+  }
+  const Deadline since = std::chrono::steady_clock::now();
   std::vector<Waiter> waiters;
   waiters.reserve(sorted.size());
   for (const NewLimit& limit : sorted) waiters.emplace_back(*limit.allocator->heap_);
   Recovery recovery(waiters, Recovery::Patience::kFromNow);
 
-  for (;; recovery.TakeStep()) {
+  for (;;) {
     std::unique_lock exchange(exchange_mutex);
-    std::deque<PagesLock> locks;
+    std::deque<CapLock> locks;
     std::vector<Change> changes;
     bool must_wait = false;
     for (const auto [allocator, limit_bytes] : sorted) {
       Heap& heap = *allocator->heap_;
       Waiter& waiter = waiters[changes.size()];
-      locks.emplace_back(heap);
+      locks.emplace_back(*allocator);
       if (heap.closed()) throw ClosedError(allocator->title_ + " is closed");
-      changes.push_back(
-          {&heap, &allocator->context_->primary(), heap.counters().limit_bytes.get(), limit_bytes});
+      changes.push_back({allocator, &heap, &allocator->context_->primary(),
+                         heap.counters().limit_bytes.get(), limit_bytes});
       if (!MakeRoom(changes.back(), allocator->title_, recovery.waited_for_surplus(), waiter)) {
         recovery.PlanWait(waiter);
         must_wait = true;
@@ -196,14 +215,22 @@ void Allocator::SetLimits(std::span<const NewLimit> limits) {
                                  : recovery.PlanRemedy(*failed->heap, failure.shortage, would_fit);
     const bool leaves_surplus = std::ranges::any_of(
         changes, [](const Change& change) { return change.heap->pages().surplus() > 0; });
+    const std::size_t growth_bytes = failed == nullptr ? 0 : CountGrowth(*failed, changes);
     locks.clear();
     exchange.unlock();
     if (leaves_surplus) Census::Get().NoteSurplus();
 
-    if (tries_again) continue;
+    if (tries_again) {
+      recovery.TakeStep();
+      continue;
+    }
     if (failed == nullptr) return;
-    sorted[failed - changes.data()].allocator->ThrowOutOfMemory(
-        "change its limit to " + SizeText(failed->new_limit), failure.shortage, failed->new_limit);
+    Allocator& refused = *sorted[failed - changes.data()].allocator;
+    const std::optional<std::string> why =
+        failure.shortage == Shortage::kCard ? refused.SwapOutOthers(growth_bytes, true, since) : "";
+    if (!why) continue;
+    refused.ThrowOutOfMemory("change its limit to " + SizeText(failed->new_limit), failure.shortage,
+                             failed->new_limit, *why);
   }
 }
 

@@ -39,7 +39,8 @@ void Heap::WithdrawIdlePages() {
     for (Range left = pages_->WholePagesIn(spot.range); left.size() > 0;) {
       const Range page = pages_->PagesUnder({left.end - 1, left.end});
       chunks_.Reserve();
-      Clearance clearance = ClearanceFor(page, for_lent);
+      const bool is_away = pages_->mapped().at(page.begin).is_away;
+      Clearance clearance = is_away ? Clearance{} : ClearanceFor(page, for_lent);
       Withdrawn& withdrawn = withdrawn_[page.begin];
       withdrawn = {chunks_.Take(spot.hole, page), std::move(clearance)};
       left.end = page.begin;

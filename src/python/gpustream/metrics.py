@@ -29,6 +29,8 @@ _METRICS = {
     "reserved_bytes": ("memory_reserved_bytes", "Memory that the device holds from the driver."),
     "refusals": ("allocation_refusals_total", "Allocations that ran out of memory."),
     "remaps": ("page_moves_total", "Pages that were mapped anew to make room for an allocation."),
+    "swapped_bytes": ("memory_swapped_bytes", "Memory in use that has left the card for the host."),
+    "swap_outs": ("swap_outs_total", "Times that the device's swappable memory has left the card."),
     "pacing_s": ("pacing_seconds_total", "Time that the device has waited in pace()."),
 }
 

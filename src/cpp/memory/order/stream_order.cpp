@@ -221,4 +221,26 @@ Tickets StreamOrder::SealOwnWork() {
   return work;
 }
 
+bool StreamOrder::IsAnyStreamBusy(const Context& gpu, bool strictly) {
+  const auto is_busy = [&](const std::shared_ptr<GpuStream>& stream) {
+    if (stream->handle() == CU_STREAM_LEGACY && &stream->context()->primary() == &gpu.primary()) {
+      return false;
+    }
+    return stream->IsCapturing() ? strictly : !stream->IsIdle();
+  };
+  claims();
+  for (const auto& lane : lanes_) {
+    if (!strictly && !lane->allocates()) continue;
+    if (lane->attached() || (lane->held() && lane->recorded_chunks > 0)) {
+      if (is_busy(lane->held()->stream())) return true;
+    } else {
+      RefreshLane(*lane);
+      if (lane->HasUnfinishedWork()) return true;
+    }
+  }
+  return std::ranges::any_of(uses_, [&](const auto& entry) {
+    return std::ranges::any_of(entry.second.borrowed, is_busy);
+  });
+}
+
 }  // namespace gpustream

@@ -79,6 +79,9 @@ class StreamOrder {
   void Refresh(const Lane* except = nullptr);
   // The work queued so far on the streams that allocate here, unless they are capturing.
   Tickets SealOwnWork();
+  // Whether a stream that allocates here has unfinished work. `strictly` adds the streams that were
+  // only recorded, and takes a capture for work. It passes over the default stream of `gpu`.
+  bool IsAnyStreamBusy(const Context& gpu, bool strictly);
 
   // Lets go of the streams that no live chunk needs: all, or those that nobody else holds.
   void DropStreams(bool all);

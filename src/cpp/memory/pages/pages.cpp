@@ -38,9 +38,47 @@ bool Pages::CreateSpare(std::size_t size) {
 
 void Pages::Evict(CUdeviceptr address) {
   const Page page = mapped_.at(address);
-  Unmap({address, address + page.size});
+  if (page.is_away) {
+    reserved_ -= page.size;
+    away_ -= page.size;
+  } else {
+    Unmap({address, address + page.size});
+    spares_.emplace(page.size, page.handle);
+  }
   mapped_.erase(address);
-  spares_.emplace(page.size, page.handle);
+}
+
+void Pages::Vacate(CUdeviceptr address) {
+  Page& page = mapped_.at(address);
+  if (page.is_away) return;
+  const ContextScope scope(context_);
+  Unmap({address, address + page.size});
+  page.is_away = true;
+  away_ += page.size;
+  Release(page.handle);
+}
+
+bool Pages::TryRefill(CUdeviceptr address) {
+  Page& page = mapped_.at(address);
+  const ContextScope scope(context_);
+  try {
+    if (page.is_away) {
+      const std::optional<std::uint64_t> handle = Create(page.size);
+      if (!handle) return false;
+      try {
+        Map(address, {page.size, *handle});
+      } catch (...) {
+        CleanUp([&] { Release(*handle); });
+        throw;
+      }
+      page = {page.size, *handle};
+      away_ -= page.size;
+    }
+    GrantAccess({address, address + page.size});
+    return true;
+  } catch (const CardFull&) {
+    return false;
+  }
 }
 
 bool Pages::ReleaseSpare(std::size_t floor_bytes) {

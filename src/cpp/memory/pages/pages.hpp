@@ -18,6 +18,7 @@ class Aliases;
 struct Page {
   std::size_t size = 0;
   std::uint64_t handle = 0;  // a physical handle, or a region's address
+  bool is_away = false;      // it keeps its address and counts as reserved, but has no memory
 };
 
 // The driver had no memory for a page or a page table, after giving `granted_bytes`.
@@ -60,6 +61,10 @@ class Pages {
   Pages& operator=(const Pages&) = delete;
   virtual ~Pages() = default;
 
+  // Empty pages of the same GPU that can be vacated: large ones, without aliases. Null if the GPU
+  // cannot have any.
+  virtual std::unique_ptr<Pages> MakeSwappable() const { return nullptr; }
+
   virtual Backing backing() const noexcept = 0;
   // Null if a page cannot have a second address.
   virtual Aliases* aliases() noexcept { return nullptr; }
@@ -83,6 +88,10 @@ class Pages {
   void CountAsSurplus(CUdeviceptr address);
   void CountAsReserved(CUdeviceptr address);
   void ReleaseSurplus(CUdeviceptr address);
+  // Gives a page's memory back to the driver and keeps its address, unless that is done.
+  void Vacate(CUdeviceptr address);
+  // Gives it memory again, unless it has some. False if the card is full.
+  bool TryRefill(CUdeviceptr address);
   // Call it before destruction.
   void ReleaseAll() noexcept;
 
@@ -102,7 +111,8 @@ class Pages {
   std::size_t capacity() const noexcept { return capacity_; }
   std::size_t reserved() const noexcept { return reserved_; }
   std::size_t surplus() const noexcept { return surplus_; }
-  // All that it has on the card.
+  std::size_t away_bytes() const noexcept { return away_; }
+  // All that it has on the card, if no page is away.
   std::size_t held_bytes() const noexcept { return reserved_ + surplus_; }
   std::size_t headroom() const noexcept { return capacity_ - std::min(capacity_, reserved_); }
   std::size_t spare_bytes() const noexcept;
@@ -114,6 +124,7 @@ class Pages {
 
   const Context& context_;
   const std::size_t granularity_;
+  const bool integrated_;
   std::map<std::size_t, Page> mapped_;                                // by address
   std::multimap<std::size_t, std::uint64_t, std::greater<>> spares_;  // handles, largest first
 
@@ -124,14 +135,16 @@ class Pages {
   virtual std::optional<std::uint64_t> Create(std::size_t size) = 0;
   virtual void Release(std::uint64_t handle) = 0;
   virtual void Unmap(Range /*page*/) {}
+  virtual void Map(CUdeviceptr /*address*/, Page /*page*/) {}
+  virtual void GrantAccess(Range /*page*/) {}
 
   bool CreateSpare(std::size_t size);
 
-  const bool integrated_;
   std::atomic<bool> growing_ = true;  // neighbours read it without the lock
   std::size_t capacity_ = 0;
   std::size_t reserved_ = 0;
   std::size_t surplus_ = 0;
+  std::size_t away_ = 0;
 };
 
 }  // namespace gpustream

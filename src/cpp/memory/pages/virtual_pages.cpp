@@ -12,6 +12,12 @@ namespace {
 
 // Each page costs driver calls, and each partly used page wastes memory.
 constexpr std::size_t kFewestPages = 2048;
+// A swap's driver calls are hidden behind its copies if a page takes about a millisecond to copy.
+// A larger one would delay the first upload, which has to wait for the first download.
+constexpr std::size_t kSwappablePageBytes = std::size_t{32} << 20;
+// A swappable page is at least this part of all before it, or of what is left of the cap if that is
+// less. So there are few pages, and little is wasted.
+constexpr std::size_t kSwappableGrowth = 16;
 
 class VirtualPages final : public Pages {
  public:
@@ -24,7 +30,17 @@ class VirtualPages final : public Pages {
     Reserve(std::max(RoundDown(limit_bytes, granularity), granularity));
   }
 
+  // It reserves addresses only when it needs them.
+  VirtualPages(const Context& context, const CUmemAllocationProp& properties, Mapper mapper,
+               std::size_t granularity)
+      : Pages(context, granularity),
+        properties_(properties),
+        page_size_(RoundUp(kSwappablePageBytes, granularity)),
+        mapper_(std::move(mapper)),
+        is_swappable_(true) {}
+
   ~VirtualPages() override {
+    if (reservations_.empty()) return;
     const ContextScope scope(context_, std::nothrow);
     for (const auto& [runs, alias] : aliases_.all()) mapper_.Free(alias.addresses);
     for (const Range reservation : reservations_) mapper_.Free(reservation);
@@ -43,8 +59,13 @@ class VirtualPages final : public Pages {
     ReleaseAll();
   }
 
+  std::unique_ptr<Pages> MakeSwappable() const override {
+    if (integrated_) return nullptr;  // its memory is the host's
+    return std::make_unique<VirtualPages>(context_, properties_, mapper_, granularity_);
+  }
+
   Backing backing() const noexcept override { return Backing::kVirtualMemory; }
-  Aliases* aliases() noexcept override { return &aliases_; }
+  Aliases* aliases() noexcept override { return is_swappable_ ? nullptr : &aliases_; }
 
   bool CanExtend(CUdeviceptr address, std::size_t bytes) const override {
     const std::size_t in_pages = std::min(RoundUp(bytes, page_size_), std::max(headroom(), bytes));
@@ -124,8 +145,11 @@ class VirtualPages final : public Pages {
     }
   }
 
-  std::size_t NextPageSize(std::size_t /*needed*/, std::size_t room) const override {
-    return room >= page_size_ ? page_size_ : granularity_;
+  std::size_t NextPageSize(std::size_t needed, std::size_t room) const override {
+    if (!is_swappable_) return room >= page_size_ ? page_size_ : granularity_;
+    const std::size_t wanted =
+        std::max(needed, std::min(reserved(), headroom()) / kSwappableGrowth);
+    return std::min({RoundUp(wanted, granularity_), page_size_, room});
   }
 
   std::optional<std::uint64_t> Create(std::size_t size) override {
@@ -142,9 +166,13 @@ class VirtualPages final : public Pages {
     mapper_.Unmap(page);
   }
 
+  void Map(CUdeviceptr address, Page page) override { mapper_.Map(address, page); }
+  void GrantAccess(Range page) override { mapper_.GrantAccess(page); }
+
   const CUmemAllocationProp properties_;
   const std::size_t page_size_;
   const Mapper mapper_;
+  const bool is_swappable_ = false;
   Aliases aliases_{mapper_, mapped_};
   std::vector<Range> reservations_;
 };

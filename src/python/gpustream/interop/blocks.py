@@ -39,6 +39,7 @@ class Block:
     #: The event loop that was running in its thread.
     loop: Any = None
     life: Life | None = None
+    swappable = False
 
     def __init__(
         self,

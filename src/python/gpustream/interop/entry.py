@@ -63,10 +63,12 @@ class Entry:
         after: object = None,
         join: bool = False,
         default: bool = False,
+        swappable: bool = False,
         parent: Life | None = None,
     ) -> None:
         self.device, self.named, self.stream = device, named, stream
         self.wait, self.after, self.join, self.default = wait, after, join, default
+        self.swappable = swappable
         #: Of the block that handed this work on. While that is open, its end covers this one's.
         self.parent = parent
 
@@ -81,7 +83,14 @@ class Entry:
     def again(self, kind: type[_Kind]) -> _Kind:
         """Another with the same terms."""
         return kind(
-            self.device, self.named, self.stream, self.wait, self.after, self.join, self.default
+            self.device,
+            self.named,
+            self.stream,
+            self.wait,
+            self.after,
+            self.join,
+            self.default,
+            self.swappable,
         )
 
     def _begin(self, steps: Steps) -> Stream:
@@ -96,7 +105,9 @@ class Entry:
         for adapter, library in bound:
             outers.add(adapter.current_handle(library, gpu) or LEGACY_STREAM)
             binds_torch |= adapter.MODULE == "torch"
-        self._announce(block, watched, binds_torch)
+        # Whoever waits for this device's room may also be waiting for this thread or its parent.
+        gives_way = not blocks and self.parent is None and block.loop is None
+        self._announce(block, watched, binds_torch, gives_way)
 
         in_capture = outers != _ONLY_LEGACY and any(map(block.core.is_capturing, outers))
         enclosing = block_on(gpu) if blocks else None
@@ -124,17 +135,22 @@ class Entry:
             with contextlib.suppress(ClosedError):  # which the next step reports
                 block = Block(self, self.device, self.named, self.stream, self.wait, steps)
                 is_simulated = block.resources.card.description.simulated
-                self._announce(block, [] if is_simulated else survey()[1], False)
+                self._announce(block, [] if is_simulated else survey()[1], None, False)
             yield
         finally:
             core.undo_block(steps)
 
-    def _announce(self, block: Block, watched: Sequence[Library], binds_torch: bool) -> None:
+    def _announce(
+        self, block: Block, watched: Sequence[Library], binds_torch: bool | None, gives_way: bool
+    ) -> None:
         if self.default:
             claim_default(block)
         for adapter, library in watched:
             adapter.watch(library, block, self.default)
-        block.core = block.resources.lender.open_block(block.stream, binds_torch, self.default)
+        block.swappable = self.swappable
+        block.core = block.resources.lender.open_block(
+            block.stream, binds_torch, self.default, self.swappable, gives_way
+        )
         block.steps.append((block.core.close, ()))
 
     def _follow(self, block: Block, on_host: bool) -> None:

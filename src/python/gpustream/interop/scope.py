@@ -45,6 +45,7 @@ class Scope(Entry):
         join: bool,
         default: bool,
         wait: bool,
+        swappable: bool,
     ) -> None:
         lender = resources_of(device).lender
         if stream is not None and not lender.owns(stream):
@@ -53,7 +54,7 @@ class Scope(Entry):
                 "to wait for another's"
             )
         named = [_import_named(each, device) for each in _checked(libraries)] if libraries else ()
-        Entry.__init__(self, device, named, stream, wait, after, join, default)
+        Entry.__init__(self, device, named, stream, wait, after, join, default, swappable)
         threads.watch()
 
     def __del__(self) -> None:

@@ -10,13 +10,14 @@ import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from gpustream.errors import ClosedError
+from gpustream.errors import ClosedError, Error
 from gpustream.interop.blocks import Block, Life, block_on, innermost_blocks, would_delay
 from gpustream.interop.entry import Entry, gives_up
+from gpustream.interop.waking import keep_awake
 from gpustream.runtime.device import resources_of
 
 if TYPE_CHECKING:
-    from gpustream._core import Event
+    from gpustream._core import Event, Hold
 
 __all__: list[str] = []
 
@@ -36,7 +37,17 @@ def in_blocks(steps: Any, entry: Entry) -> Generator[Any, Any, Any]:
             # A task that only inherited the block most likely needs no GPU.
             if entry.parent is None and advance == steps.send:
                 advance, argument = steps.throw, error
-        with block:
+        holds: list[Hold] = []
+        this_step = block
+        if block is entry and entry.parent is not None:  # it keeps nothing awake between its steps
+            try:
+                holds = yield from keep_awake(entry.device, False)
+            except BaseException as error:
+                advance, argument = steps.throw, error
+                if isinstance(error, Error):
+                    this_step = contextlib.nullcontext()
+        with this_step:
+            holds.clear()
             try:
                 yielded = [advance(argument)]  # a name would keep an array through the next step
             except StopIteration as stop:
@@ -66,7 +77,11 @@ def bind_generator(function: Callable[..., Any], entry: Entry) -> Callable[..., 
 
 def bind_coroutine(function: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
     async def on_device(*args: Any, **kwargs: Any) -> Any:
-        return await _run(lambda: function(*args, **kwargs), entry.again(_Step))
+        holds = await keep_awake(entry.device, True)
+        try:
+            return await _run(lambda: function(*args, **kwargs), entry.again(_Step))
+        finally:
+            holds.clear()
 
     return on_device
 
@@ -75,7 +90,10 @@ def bind_async_generator(function: Callable[..., Any], entry: Entry) -> Callable
     async def on_device(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         items, step = function(*args, **kwargs), entry.again(_Step)
         advances = [functools.partial(_start_untracked, items)]
-        with _as_default(entry):
+        with contextlib.ExitStack() as whole:
+            # Responses that are streamed side by side would otherwise swap at every item.
+            whole.callback((await keep_awake(entry.device, True)).clear)
+            whole.enter_context(_as_default(entry))
             while True:
                 try:
                     yielded = [await _run(advances.pop(), step)]
@@ -128,7 +146,14 @@ def _restore_factory(loop: Any, ours: object, outer: object) -> None:
 def inherited(block: Block, kind: type[Entry] = Entry) -> Any:
     """The entry for work that the block hands on."""
     stream = None if block.stream is block.resources.stream else block.stream
-    return kind(block.device, block.named, stream, block.waits, parent=block.share_life())
+    return kind(
+        block.device,
+        block.named,
+        stream,
+        block.waits,
+        swappable=block.swappable,
+        parent=block.share_life(),
+    )
 
 
 class _Step(Entry):

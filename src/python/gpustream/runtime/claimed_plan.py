@@ -18,7 +18,7 @@ from gpustream.runtime.machine import Machine, SimulatedHost
 from gpustream.runtime.resources import Card
 
 if TYPE_CHECKING:
-    from gpustream._core import Context, Driver
+    from gpustream._core import Context, Driver, Swapper
     from gpustream.host.membership import Membership
 
 
@@ -81,7 +81,7 @@ class ClaimedPlan:
         )
         return [each.priority or 0 for each in slices or self.plan.devices]
 
-    def card(self, ordinal: int) -> Card:
+    def card(self, ordinal: int, swapper: Swapper) -> Card:
         """What the plan's devices on one GPU are to share."""
         assert self.plan.gpus is not None
         return Card(
@@ -91,6 +91,7 @@ class ClaimedPlan:
             self.claim,
             self.plan.copy_stream_count,
             self,
+            swapper,
         )
 
     def abandon(self, releases_are_running: bool = False) -> None:

@@ -172,6 +172,7 @@ class VirtualDevice:
         join: bool = False,
         default: bool = False,
         wait: bool = True,
+        swappable: bool = False,
     ) -> Scope:
         """Put CuPy and PyTorch on this device's stream and budget, in a `with` or as a decorator.
 
@@ -179,9 +180,23 @@ class VirtualDevice:
         for the tasks that it hands to pools. The block's work comes after what the thread queued
         before it, and before what it queues next. Without `wait` it orders only what is asked for:
         it follows `after`, any library's stream or event, and with `join` the outer stream follows
-        it. With `default` the device also pays for threads that are in no block.
+        it. With `default` the device also pays for threads that are in no block. What a `swappable`
+        block allocates may leave the card between the device's blocks, and each brings it back.
         """
-        return _scope_type()(self, libraries, stream, after, join, default, wait)
+        return _scope_type()(self, libraries, stream, after, join, default, wait, swappable)
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether any of its swappable memory has left the card."""
+        return self.memory_stats()["swapped_bytes"] > 0
+
+    def sleep(self) -> None:
+        """Move its swappable memory to the host, once it has no open block and no work."""
+        core.sleep(resources_of(self).memory)
+
+    def wake(self) -> None:
+        """Bring back all of its swappable memory, or raise and bring back none."""
+        core.wake(resources_of(self).memory)
 
     def record_use(self, array: object, stream: _AnyStream | None = None) -> None:
         """Note that `array` is used on `stream`, so that its memory is not reused under it."""

@@ -18,7 +18,7 @@ from gpustream.runtime.core import core
 from gpustream.runtime.snapshot import Tracer
 
 if TYPE_CHECKING:
-    from gpustream._core import Context, Driver, Memory, PacerGroup, Stream, StreamSet
+    from gpustream._core import Context, Driver, Memory, PacerGroup, Stream, StreamSet, Swapper
     from gpustream.planning import GpuDescription, PlannedDevice
 
 _DEFAULT_HARDWARE_QUEUES = 8
@@ -43,6 +43,7 @@ class Card:
     copy_stream_count: int
     #: With this, a new Runtime can be built around devices that outlived theirs, to close them.
     claimed_plan: object
+    swapper: Swapper
     pacers: PacerGroup = field(default_factory=lambda: core.PacerGroup())
 
 
@@ -72,8 +73,7 @@ class Resources:
         #: Allocates on `stream` unless it is given another.
         self.memory = memory
         self.lender = core.open_lender(memory, streams)
-        # "low" gives way to the default even on a card that has no stream priority to spare.
-        self.pacer = card.pacers.add(streams, 1 if is_low else planned.priority or 0)
+        self.pacer = card.pacers.add(streams, _rank(planned, is_low))
         self.tracer = Tracer(memory)
         self._copy_streams: dict[str | int, Stream] = {}
         self._lock = threading.RLock()
@@ -86,7 +86,9 @@ class Resources:
         queues = count_hardware_queues(card.context)
         streams = core.open_streams(context, planned.priority or 0, queues, _stream_name(planned))
         stream = streams.create_stream()
-        planned, memory = _open_memory(planned, stream, backing)
+        planned, memory = _open_memory(
+            planned, stream, backing, card.swapper, _rank(planned, is_low)
+        )
         if backing == "auto" and not memory.uses_virtual_memory:
             warnings.warn(_FELL_BACK.format(gpu=planned.gpu), RuntimeWarning, stacklevel=5)
         card.claim.remember(planned, memory)
@@ -118,15 +120,20 @@ class Resources:
             return self._copy_streams[purpose]
 
 
+def _rank(planned: PlannedDevice, is_low: bool) -> int:
+    """A "low" device gives way to the default even on a card with no stream priority to spare."""
+    return 1 if is_low else planned.priority or 0
+
+
 def _open_memory(
-    planned: PlannedDevice, stream: Stream, backing: str
+    planned: PlannedDevice, stream: Stream, backing: str, swapper: Swapper, rank: int
 ) -> tuple[PlannedDevice, Memory]:
     """The device as it could be opened, and its memory."""
     limit_bytes, label = planned.memory_limit_bytes, visible(planned.label or "")
     assert limit_bytes is not None
     open_memory = functools.partial(core.open_memory, stream, planned.name, limit_bytes)
     try:
-        return planned, open_memory(planned.grow, backing, label)
+        return planned, open_memory(planned.grow, backing, label, swapper, rank)
     except OutOfMemoryError as error:
         if planned.grow or not planned.limit_from_fraction:
             raise
@@ -137,7 +144,7 @@ def _open_memory(
             stacklevel=6,
         )
     growing = dataclasses.replace(planned, grow=True)
-    return growing, open_memory(growing.grow, backing, label)
+    return growing, open_memory(growing.grow, backing, label, swapper, rank)
 
 
 def _stream_name(planned: PlannedDevice) -> str:

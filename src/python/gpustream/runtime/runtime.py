@@ -28,6 +28,7 @@ from gpustream.runtime.machine import SimulatedHost
 from gpustream.runtime.resources import Resources
 from gpustream.runtime.simulator import Simulator
 from gpustream.runtime.snapshot import calling_line
+from gpustream.runtime.swap_space import WAIT_S, swap_space_bytes
 
 _log = logging.getLogger("gpustream")
 
@@ -39,6 +40,8 @@ class Runtime:
     it, to use in place of the real driver; so does GPUSTREAM_SIMULATE. `sms` gives devices, by name
     or label, SMs of their own. A GPU belongs to one open Runtime at a time. With `tenant`, a
     name, it joins this host's ledger, and opens only if its limits fit beside other processes'.
+    `swap_space` is the most host memory that sleeping models may pin, and `swap_wait_s` is how long
+    a device waits for room that other devices' blocks hold.
     """
 
     def __init__(
@@ -48,9 +51,12 @@ class Runtime:
         simulate: SimulatedHost | None = None,
         sms: Mapping[str, int] | None = None,
         tenant: str | None = None,
+        swap_space: int | str | None = None,
+        swap_wait_s: float = WAIT_S,
     ) -> None:
         opened_at = calling_line() or "an unknown line"
-        self._start(ClaimedPlan(config, simulate, sms, opened_at, tenant), log_findings=True)
+        claimed = ClaimedPlan(config, simulate, sms, opened_at, tenant)
+        self._start(claimed, True, swap_space, swap_wait_s)
 
     def __enter__(self) -> Runtime:
         return self
@@ -163,7 +169,13 @@ class Runtime:
         # A signal's handler may raise anything, so any failure may have ended a wait.
         self._claimed.abandon(releases_are_running=self._left_work_running or failure is not None)
 
-    def _start(self, claimed: ClaimedPlan, log_findings: bool) -> None:
+    def _start(
+        self,
+        claimed: ClaimedPlan,
+        log_findings: bool,
+        swap_space: int | str | None = None,
+        swap_wait_s: float = WAIT_S,
+    ) -> None:
         self._claimed = claimed
         self._devices: list[VirtualDevice] = []
         self._left_work_running = False
@@ -171,7 +183,7 @@ class Runtime:
             _accept(self.plan)
             if log_findings:
                 _log_findings(self.plan)
-            self._open_devices()
+            self._open_devices(swap_space_bytes(swap_space), swap_wait_s)
             if claimed.membership:
                 claimed.membership.join(self._devices, claimed.written_priorities())
             _make_findable(self)
@@ -184,9 +196,12 @@ class Runtime:
                 error.args = (f"{error} Buffers of closed Runtimes still hold {held}.",)
             raise
 
-    def _open_devices(self) -> None:
-        plan = self.plan
-        cards = {ordinal: self._claimed.card(ordinal) for ordinal in self._claimed.contexts}
+    def _open_devices(self, space_bytes: int, swap_wait_s: float) -> None:
+        plan, gpus = self.plan, self._claimed.contexts
+        swappers = core.open_swappers(list(gpus.values()), space_bytes, swap_wait_s)
+        cards = {
+            gpu: self._claimed.card(gpu, each) for gpu, each in zip(gpus, swappers, strict=True)
+        }
         contexts = {device: cards[device.gpu].context for device in plan.devices}
         for ordinal, card in cards.items():
             sharing = [device for device in plan.devices if device.gpu == ordinal]

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from gpustream.errors import ConfigError
@@ -47,7 +48,8 @@ def _watch_graphs(torch: Any, kind: Any) -> None:
             refuse_foreign_pool(torch.cuda.current_device(), pool)
         captures.before_capture(torch.cuda.current_device(), current_stream(), stacklevel=3)
         _warn_if_priority_is_lost(torch)
-        begin(graph, *args, **kwargs)
+        with _nothing_swappable(torch.cuda.current_device()):
+            begin(graph, *args, **kwargs)
         graph._gpustream_capture = _Capture(current_stream())
 
     @functools.wraps(end)
@@ -76,6 +78,16 @@ def _watch_graphs(torch: Any, kind: Any) -> None:
 
     kind.capture_begin, kind.capture_end = capture_begin, capture_end
     kind.replay, kind.reset = replay, reset
+
+
+@contextlib.contextmanager
+def _nothing_swappable(gpu: int) -> Iterator[None]:
+    """The first capture makes the random generator's tensors, which every device's graphs use."""
+    with contextlib.ExitStack() as undo:
+        if (block := block_on(gpu)) is not None:
+            undo.callback(block.core.set_swappable, block.swappable)
+            block.core.set_swappable(False)
+        yield
 
 
 def _warn_if_priority_is_lost(torch: Any) -> None:

@@ -52,7 +52,8 @@ def memory_info(original: _Function, gpu: int) -> tuple[int, int]:
     free_bytes, total_bytes = original(gpu)
     if (usage := core.torch_block_usage(gpu)) is None:
         return free_bytes, total_bytes
-    # A growing device cannot have more than the card has left.
+    # A growing device cannot have more than the card has left, or would have after swapping.
+    free_bytes += core.torch_swappable_by_others(gpu)
     left_bytes = usage["limit_bytes"] - usage["bytes"]["current"]
     left_bytes = min(left_bytes, free_bytes + usage["idle_bytes"])
     return left_bytes, private.total_to_report(usage["limit_bytes"], total_bytes)

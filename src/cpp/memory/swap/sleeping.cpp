@@ -1,0 +1,104 @@
+// The Allocator's side of swapping.
+#include "memory/size_text.hpp"
+#include "memory/swap/swapper.hpp"
+
+namespace gpustream {
+
+Hold::~Hold() {
+  if (device_ && !InForkedChild()) device_->LetGo(holder_);
+}
+
+void Allocator::EnableSwapping() {
+  if (swaps()) return;
+  if (!swappable_) {
+    throw ConfigError(title_ + " cannot have swappable memory: " +
+                      (heap_->pages().growing()
+                           ? "that needs virtual memory, and a GPU with memory of its own"
+                           : "a fixed device holds its whole cap. Give its Slice grow=True"));
+  }
+  swapper_->Prepare();
+  swappable_->is_used = true;
+}
+
+bool Allocator::swaps() const noexcept { return swappable_ && swappable_->is_used; }
+
+std::optional<Hold> Allocator::TryHold(bool gives_way) {
+  if (!swappable_) return Hold();
+  if (!swappable_->TryHold(std::this_thread::get_id(), gives_way)) return std::nullopt;
+  return Hold(swappable_, std::this_thread::get_id());
+}
+
+Hold Allocator::Wake(bool gives_way) { return WakeAs(std::this_thread::get_id(), gives_way, {}); }
+
+Hold Allocator::WakeFor(std::span<const Allocator* const> enclosing, bool gives_way) {
+  std::vector<const Swappable*> blocked;
+  for (const Allocator* each : enclosing) blocked.push_back(each->swappable_.get());
+  return WakeAs(std::thread::id(), gives_way && enclosing.empty(), std::move(blocked));
+}
+
+Hold Allocator::WakeAs(std::thread::id holder, bool gives_way,
+                       std::vector<const Swappable*> blocked) {
+  RefuseInForkedChild();
+  if (!swappable_) return {};
+  Swappable& device = *swappable_;
+  if (gives_way && !device.IsHeldBy(std::this_thread::get_id())) {
+    // Not for good, since a block that is open may be waiting for this one.
+    const Deadline enough = std::chrono::steady_clock::now() + swapper_->patience() / 2;
+    WaitUntil([&] {
+      return !device.is_wanted || device.is_asleep || std::chrono::steady_clock::now() >= enough;
+    });
+  }
+  if (!device.TryHold(holder, false)) {
+    Swapper::Request request{.heap = device.heap(),
+                             .device = &device,
+                             .rank = rank_,
+                             .holder = holder,
+                             .blocked = std::move(blocked)};
+    if (const std::optional<std::string> why = swapper_->Serve(request)) {
+      const std::size_t nbytes = device.CountAwayBytes();
+      ThrowOutOfMemory("bring back " + SizeText(nbytes), Shortage::kCard, nbytes, *why);
+    }
+  }
+  return {swappable_, holder};
+}
+
+void Allocator::Sleep() {
+  RefuseInForkedChild();
+  if (!swaps()) return;
+  const bool was_awake = !swappable_->is_asleep;
+  try {
+    swapper_->Sleep(swappable_);
+  } catch (const DriverError&) {
+    if (was_awake) CleanUp([&] { Wake(); });
+    throw;
+  }
+}
+
+void Allocator::Keep(Chunk* chunk) {
+  const Hold hold = Wake();
+  swappable_->Keep(*chunk);
+}
+
+std::size_t Allocator::CountOthersSwappableBytes() const {
+  return swapper_ && swapper_->is_used() ? swapper_->CountMovableBytes(swappable_.get()) : 0;
+}
+
+void Allocator::TrimSwapSpace() {
+  if (swapper_) swapper_->space().Trim();
+}
+
+std::optional<std::string> Allocator::SwapOutOthers(std::size_t nbytes, bool waits_for_blocks,
+                                                    Deadline since) {
+  if (!swapper_ || !swapper_->is_used()) return "";
+  // The driver may refuse memory that it reports as free.
+  const std::size_t spare_bytes = std::max(nbytes, context_->ReadFreeBytes() + 1);
+  Swapper::Request request{.heap = *heap_,
+                           .device = swappable_.get(),
+                           .rank = rank_,
+                           .spare_bytes = RoundUp(spare_bytes, granularity_bytes()),
+                           .waits_for_blocks = waits_for_blocks,
+                           .since = since};
+  return swapper_->Serve(request);
+}
+
+}  // namespace gpustream

@@ -1,0 +1,328 @@
+#include "memory/swap/swapper.hpp"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "memory/census.hpp"
+#include "stream/profiler.hpp"
+
+namespace gpustream {
+namespace {
+
+// The idle pages of a device that was used this recently are those of its next request. They are
+// taken only if swapping is not enough, or that request would have to wait for the switch.
+constexpr std::chrono::seconds kInServiceFor{1};
+// Taking a busy device's idle pages slows it down, so a waiter does not do that at every look.
+constexpr std::chrono::milliseconds kReclaimPeriod{50};
+
+Deadline SteadyNow() { return std::chrono::steady_clock::now(); }
+
+bool Lists(const std::vector<const Swappable*>& devices, const Swappable& device) {
+  return std::ranges::count(devices, &device) > 0;
+}
+
+std::string SecondsText(std::chrono::duration<double> time) {
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%g s", time.count());
+  return text.data();
+}
+
+}  // namespace
+
+// A request's place in one of the Swapper's lists.
+class Swapper::Place {
+ public:
+  Place(Swapper& swapper, std::vector<Request*>& list, Request& request)
+      : swapper_(swapper), list_(list), request_(request) {
+    const auto order = [](const Request* each) { return std::pair(each->rank, each->since); };
+    const std::lock_guard lock(swapper.mutex_);
+    list.insert(std::ranges::upper_bound(list, order(&request), {}, order), &request);
+  }
+  Place(const Place&) = delete;
+  Place& operator=(const Place&) = delete;
+  ~Place() {
+    if (InForkedChild()) return;
+    const std::lock_guard lock(swapper_.mutex_);
+    std::erase(list_, &request_);
+    swapper_.Want(request_, {});
+  }
+
+ private:
+  Swapper& swapper_;
+  std::vector<Request*>& list_;
+  Request& request_;
+};
+
+// The right to run the GPU's one transfer. It is made and ends with the mutex held.
+class Swapper::Turn {
+ public:
+  Turn(Swapper& swapper, std::unique_lock<std::mutex>& lock)
+      : transfer(std::in_place, *swapper.download_, *swapper.upload_, *swapper.space_),
+        swapper_(swapper),
+        lock_(lock) {
+    swapper.is_transferring_ = true;
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    if (lock_) lock_.unlock();
+    transfer.reset();  // which may wait for its copies
+    lock_.lock();
+    swapper_.is_transferring_ = false;
+  }
+
+  std::optional<Transfer> transfer;
+
+ private:
+  Swapper& swapper_;
+  std::unique_lock<std::mutex>& lock_;
+};
+
+void Swapper::Add(std::shared_ptr<Swappable> device) {
+  const std::lock_guard lock(mutex_);
+  devices_.push_back(std::move(device));
+}
+
+void Swapper::Remove(const Swappable& device) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(devices_, [&](const auto& each) { return each.get() == &device; });
+}
+
+void Swapper::Prepare() {
+  const std::lock_guard lock(mutex_);
+  for (auto* stream : {&download_, &upload_}) {
+    if (*stream) continue;
+    *stream = GpuStream::Create(gpu_, 0);
+    NameForProfilers((*stream)->handle(), stream == &upload_ ? "swap in" : "swap out");
+  }
+  is_used_ = true;
+}
+
+std::optional<std::string> Swapper::Serve(Request& request) {
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& device : devices_) {
+      const bool allocates = device.get() == request.device && !request.holder;
+      if (allocates || device->IsHeldBy(std::this_thread::get_id())) {
+        request.blocked.push_back(device.get());
+      }
+    }
+  }
+  if (request.holder) Census::Reclaim(request.device->heap());  // what was freed need not come back
+  const Place place(*this, queue_, request);
+  Deadline reclaim_at = Deadline::min();
+  for (Backoff backoff;; backoff.Pause()) {
+    RefuseInForkedChild();
+    std::unique_lock lock(mutex_);
+    if (request.holder && request.device->TryHold(*request.holder, false)) return std::nullopt;
+    if (!is_transferring_) {
+      const bool is_next = FindNext() == &request;
+      if (!is_next) Want(request, {});
+      try {
+        // A caller that cannot wait for blocks cannot wait behind those who do.
+        if ((is_next || !request.waits_for_blocks) && TakeTurn(request, lock)) {
+          if (request.holder) continue;
+          return std::nullopt;
+        }
+      } catch (const OutOfMemoryError& no_room_on_host) {
+        return std::string(no_room_on_host.what()) + ".";
+      }
+      if (SteadyNow() >= reclaim_at && (is_next || !MayFit(request, queue_))) {
+        reclaim_at = SteadyNow() + kReclaimPeriod;
+        Census::Get().ReclaimFor(request.heap);
+        if (auto why = ExplainIfHopeless(request)) return why;
+        if (is_next || CountLackingBytes(request) == 0) continue;
+      }
+    }
+    if (SteadyNow() - request.since >= patience_) return ExplainTimeout(request);
+  }
+}
+
+bool Swapper::TakeTurn(Request& request, std::unique_lock<std::mutex>& lock) {
+  Turn turn(*this, lock);
+  Transfer& transfer = *turn.transfer;
+  if (!MakeRoom(request, transfer)) return false;
+  if (request.holder) transfer.Bring(request.device->shared_from_this());
+  lock.unlock();
+  // Somebody else took the room, or the driver refuses memory that it reports as free.
+  const auto send_more = [&] {
+    const std::lock_guard again(mutex_);
+    const std::size_t free_bytes = gpu_->ReadFreeBytes();
+    const std::size_t away_bytes = request.device->CountAwayBytes();
+    request.spare_bytes = std::max(free_bytes + 1, away_bytes) - away_bytes;
+    return MakeRoom(request, transfer);
+  };
+  return transfer.Run(send_more);
+}
+
+void Swapper::Sleep(const std::shared_ptr<Swappable>& device) {
+  if (device->IsHeldBy(std::this_thread::get_id())) {
+    throw ConflictError(device->title + " cannot sleep inside one of its own use() blocks");
+  }
+  Request request{device->heap(), device.get(), device->rank};
+  const Place place(*this, sleepers_, request);
+  for (Backoff backoff;; backoff.Pause()) {
+    RefuseInForkedChild();
+    std::unique_lock lock(mutex_);
+    if (device->is_closed) throw ClosedError(device->title + " is closed");
+    Want(request, {device.get()});
+    const auto idle = is_transferring_ ? std::nullopt : device->CheckIdle(request.since);
+    if (idle) device->ReleaseIdlePages();
+    if (idle && device->TryClaim(*idle)) {
+      Turn turn(*this, lock);
+      turn.transfer->Send(device, SIZE_MAX);
+      lock.unlock();
+      try {
+        turn.transfer->Run(nullptr);
+      } catch (const OutOfMemoryError& no_room_on_host) {
+        throw OutOfMemoryError(device->title + " cannot sleep. " + no_room_on_host.what() + ".");
+      }
+      return;
+    }
+    if (!is_transferring_ && SteadyNow() - request.since >= patience_) {
+      throw ConflictError(device->title + " cannot sleep: after " + SecondsText(patience_) +
+                          " (swap_wait_s) it still has an open use() block or unfinished work");
+    }
+  }
+}
+
+std::size_t Swapper::CountMovableBytes(const Swappable* except) {
+  const std::lock_guard lock(mutex_);
+  std::size_t bytes = 0;
+  for (const auto& device : devices_) {
+    if (device.get() != except) bytes += device->CountMovableBytes();
+  }
+  return bytes;
+}
+
+std::size_t Swapper::CountLackingBytes(const Request& request) const {
+  const std::size_t needed_bytes =
+      request.spare_bytes + (request.holder ? request.device->CountAwayBytes() : 0);
+  return needed_bytes - std::min(needed_bytes, gpu_->ReadFreeBytes());
+}
+
+bool Swapper::MayFit(const Request& request, const std::vector<Request*>& waiters) const {
+  std::size_t bytes = 0;
+  for (const auto& device : devices_) {
+    const auto blocks_it = [&](const Request* each) { return Lists(each->blocked, *device); };
+    if (device.get() == request.device || std::ranges::any_of(waiters, blocks_it)) continue;
+    const bool is_held = device->IsHeld();
+    if (is_held && !request.waits_for_blocks) continue;
+    // A block may free all else that its device has. But an allocation waits only for models.
+    if (request.holder || device->is_used) bytes += device->CountOtherBytes(is_held);
+    bytes += device->CountMovableBytes();
+  }
+  return bytes >= CountLackingBytes(request);
+}
+
+const Swapper::Request* Swapper::FindNext() const {
+  const auto next =
+      std::ranges::find_if(queue_, [&](const Request* each) { return MayFit(*each, queue_); });
+  return next == queue_.end() ? nullptr : *next;
+}
+
+std::optional<std::string> Swapper::ExplainIfHopeless(Request& request) const {
+  if (!MayFit(request, {&request})) {
+    std::string why = "Swapping out all that may leave would not make enough room.";
+    for (const auto& device : InOrderOfLeaving(request)) {
+      if (!device->IsHeld() || (request.waits_for_blocks && !Lists(request.blocked, *device))) {
+        continue;
+      }
+      why += " " + device->title + " is in a use() block that this call cannot wait for.";
+    }
+    return why;
+  }
+  const auto last = std::find_if(queue_.rbegin(), queue_.rend(),
+                                 [](const Request* each) { return !each->blocked.empty(); });
+  if (last == queue_.rend() || *last != &request || FindNext() != nullptr) return std::nullopt;
+  return "The room is held by use() blocks that are waiting for room themselves, and this one is "
+         "the least urgent of them.";
+}
+
+std::string Swapper::ExplainTimeout(const Request& request) const {
+  std::string held;
+  for (const auto& device : InOrderOfLeaving(request)) {
+    if (device->IsHeld()) held += (held.empty() ? "" : " and ") + device->title;
+  }
+  return "It waited " + SecondsText(patience_) + " (swap_wait_s) for " +
+         (held.empty() ? "other devices' work and swaps." : "the use() blocks of " + held + ".");
+}
+
+std::vector<std::shared_ptr<Swappable>> Swapper::InOrderOfLeaving(const Request& request) const {
+  std::multimap<std::pair<int, Deadline>, std::shared_ptr<Swappable>> by_order;
+  for (const auto& device : devices_) {
+    if (device.get() == request.device || device->CountMovableBytes() == 0) continue;
+    by_order.emplace(std::pair(-device->rank, device->last_used_at.load()), device);
+  }
+  std::vector<std::shared_ptr<Swappable>> devices;
+  for (const auto& [order, device] : by_order) devices.push_back(device);
+  return devices;
+}
+
+bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
+  if (CountLackingBytes(request) == 0) return true;
+  for (const auto& device : devices_) {
+    const bool in_service =
+        device->IsHeld() || SteadyNow() - device->last_used_at.load() < kInServiceFor;
+    if (!in_service && device.get() != request.device) device->ReleaseIdlePages();
+  }
+
+  struct Choice {
+    std::shared_ptr<Swappable> device;
+    std::uint64_t checked;
+    std::size_t nbytes;
+  };
+  std::vector<Choice> chosen;
+  std::vector<Swappable*> busy;
+  std::size_t leaving_bytes = 0;
+  const auto count_missing = [&] {
+    return std::max(CountLackingBytes(request), leaving_bytes) - leaving_bytes;
+  };
+  for (const auto& device : InOrderOfLeaving(request)) {
+    if (count_missing() == 0) break;
+    // All who waited for a model get their blocks before it leaves again.
+    const auto is_about_to_hold = [&](const Request* each) {
+      return each->holder && each->device == device.get() && !device->is_asleep;
+    };
+    const auto idle = std::ranges::any_of(queue_, is_about_to_hold)
+                          ? std::nullopt
+                          : device->CheckIdle(request.since);
+    if (!idle) {
+      busy.push_back(device.get());
+      continue;
+    }
+    device->ReleaseIdlePages();
+    const std::size_t nbytes = std::min(count_missing(), device->CountMovableBytes());
+    if (nbytes > 0) chosen.push_back({device, *idle, nbytes});
+    leaving_bytes += nbytes;
+  }
+
+  // Blocks that keep overlapping would starve the waiter, so new ones give way to it.
+  std::vector<const Swappable*> wanted;
+  const bool is_enough = count_missing() == 0;
+  for (Swappable* device : busy) {
+    if (count_missing() == 0 || device->rank < request.rank) break;
+    const auto blocks_it = [&](const Request* each) { return Lists(each->blocked, *device); };
+    if (std::ranges::any_of(queue_, blocks_it)) continue;
+    wanted.push_back(device);
+    leaving_bytes += device->CountMovableBytes();
+  }
+  Want(request, std::move(wanted));
+
+  return is_enough && std::ranges::all_of(chosen, [&](const Choice& choice) {
+           if (!choice.device->TryClaim(choice.checked)) return false;
+           transfer.Send(choice.device, choice.nbytes);
+           return true;
+         });
+}
+
+void Swapper::Want(Request& request, std::vector<const Swappable*> devices) {
+  request.wanted = std::move(devices);
+  for (const auto& device : devices_) {
+    const auto wants_it = [&](const Request* each) { return Lists(each->wanted, *device); };
+    device->is_wanted =
+        std::ranges::any_of(queue_, wants_it) || std::ranges::any_of(sleepers_, wants_it);
+  }
+}
+
+}  // namespace gpustream
