@@ -42,6 +42,14 @@ def test_the_pytorch_example():
     np.testing.assert_allclose(last, 0, atol=first / 2)
 
 
+@in_own_process
+def test_the_swapping_example():
+    output = output_of(ROOT / "examples/serve_five_models.py")
+    on_host = [int(mib) for mib in re.findall(r"has (\d+) MiB on the host", output)]
+    assert len(on_host) == 5
+    assert sum(on_host) >= 5 * 144 - 400
+
+
 @pytest.mark.parametrize(
     "page",
     [page for page in MANUAL if "<!-- needs a GPU -->\n```python" in page.read_text()],

@@ -76,6 +76,8 @@ def test_the_statistics_count_aligned_bytes(backing, runtime):
         "peak_reserved_bytes": 64 * MIB,
         "allocations": 3,
         "remaps": 0,
+        "swapped_bytes": 0,
+        "swap_outs": 0,
     }
     del kept
     assert device.memory_stats()["in_use_bytes"] == 0

@@ -48,15 +48,27 @@ def test_a_scrape_has_each_devices_figures(runtime):
         "gpustream_memory_reserved_bytes": 32 * MIB,
         "gpustream_allocation_refusals_total": 1,
         "gpustream_page_moves_total": batch.memory_stats()["remaps"],
+        "gpustream_memory_swapped_bytes": 0,
+        "gpustream_swap_outs_total": 0,
         "gpustream_pacing_seconds_total": pytest.approx(waited_s),
     }
     assert samples["gpustream_allocation_refusals_total", "serve", "0"] == 0
 
 
+def test_a_scrape_shows_what_has_left_the_card(open_simulated, no_libraries):
+    runtime = open_simulated([Slice("64MiB", grow=True, name="chat")])
+    with runtime[0].use(swappable=True):
+        weights = runtime[0].allocate(3 * MIB)
+    runtime[0].sleep()
+    samples = scrape(registry_of(runtime))
+    assert samples["gpustream_memory_swapped_bytes", "chat", "0"] == weights.nbytes
+    assert samples["gpustream_swap_outs_total", "chat", "0"] == 1
+
+
 def test_the_names_follow_prometheuss_rules(sim_runtime):
     text = prometheus_client.generate_latest(registry_of(sim_runtime)).decode()
     types = re.findall(r"# TYPE (\S+) (\S+)", text)
-    assert len(types) == 8
+    assert len(types) == 10
     for name, kind in types:
         ending = {"counter": "total", "gauge": "bytes"}[kind]
         assert re.fullmatch(f"gpustream_[a-z_]+_{ending}", name)

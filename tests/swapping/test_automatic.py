@@ -1,6 +1,7 @@
 """Who leaves a full card, who waits, and for how long."""
 
 import asyncio
+import contextlib
 import random
 import threading
 import time
@@ -247,7 +248,7 @@ def test_coroutines_await_room_and_the_copy(card):
     assert b.memory_stats()["swap_outs"] == 1
 
 
-def test_a_coroutine_gets_the_refusal_and_a_plain_with_does_not_stop_the_loop(card):
+def test_a_coroutine_gets_the_refusal(card):
     a, b = card(40, 0, 0, swap_wait_s=0.05)
     models = [Model(a, 40), Model(b, 40)]
 
@@ -256,12 +257,59 @@ def test_a_coroutine_gets_the_refusal_and_a_plain_with_does_not_stop_the_loop(ca
         await asyncio.sleep(0)
         with pytest.raises(OutOfMemoryError, match="waited"):
             await a.use()(asyncio.sleep)(0)
-        with pytest.raises(OutOfMemoryError, match="cannot wait for"):
-            models[0].check()
         holder.cancel()
 
     asyncio.run(main())
     models[0].check()
+
+
+def test_the_loop_takes_the_room_of_a_coroutine_that_it_cannot_wait_for(card):
+    a, b = card(80, 0, 0, swap_wait_s=1e6)
+    models = [Model(a, 40), Model(b, 40)]
+
+    @b.use()
+    async def suspended():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            assert not b.is_asleep
+            models[1].check()
+
+    @a.use()
+    async def grow():
+        temporary = a.allocate(20 * MIB)
+        assert b.is_asleep
+        other.cancel()
+        await asyncio.sleep(0.1)
+        other.cancel()
+        await asyncio.sleep(0.1)
+        assert not other.done()
+        temporary.free()
+
+    async def main():
+        await asyncio.sleep(0)
+        await grow()
+        await asyncio.wait([other])
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        other = loop.create_task(suspended())
+        loop.run_until_complete(main())
+    assert other.cancelled()
+
+
+def test_a_model_does_not_come_back_while_that_would_leave_no_room_for_temporaries(card):
+    a, b = runtime = card(84, 0, 0, swap_wait_s=1e6)
+    models = [Model(a, 40), Model(b, 40)]
+    for device in runtime:
+        with device.use():
+            device.allocate(10 * MIB).free()
+        device.trim()
+    assert a.is_asleep
+    block = OpenBlock(b)
+    waiter = in_thread(models[0].check)
+    assert is_waiting(waiter)
+    block.end()
+    waiter.result()
 
 
 def test_a_streamed_response_keeps_its_model_and_a_leftover_task_awaits_it(card):

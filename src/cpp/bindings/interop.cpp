@@ -164,9 +164,11 @@ py::object OpenBlockOf(py::handle self, py::handle stream, py::handle binds_torc
     const BrieflyWithoutGil released;
     allocator.EnableSwapping();
   }
-  Hold hold = HoldForBlock(allocator, gives_way.cast<bool>());
+  Hold hold = options.binds_thread ? HoldForBlock(allocator, gives_way.cast<bool>()) : Hold();
   return MakeBlockHandle(std::make_unique<OpenBlock>(std::move(route), options, std::move(hold)));
 }
+
+py::bool_ IsAway(py::handle self) { return DeviceOf(self)->allocator->IsAway(); }
 
 py::bool_ IsMostUrgent(py::handle self) {
   const VirtualDevice& device = *DeviceOf(self);
@@ -209,8 +211,8 @@ void BindInterop(py::module_& module) {
                             "The bytes of live arrays made between two values of count_loans()."),
            Method<OpenBlockOf>(
                "open_block($self, stream, binds_torch, is_default, is_swappable, gives_way)\n--\n\n"
-               "It wakes the device. If `binds_torch` is None, it does not bind this thread at "
-               "all."),
+               "It wakes the device and binds this thread, unless `binds_torch` is None."),
+           Method<IsAway>("is_away($self)\n--\n\nWhether a block would have to wait for a wake."),
            Method<IsMostUrgent>(
                "is_most_urgent($self)\n--\n\n"
                "Whether its priority is above that of every other device of its GPU.")}});

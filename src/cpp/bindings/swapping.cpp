@@ -41,30 +41,20 @@ void SleepMemory(const py::object& memory) {
   allocator.Sleep();
 }
 
-void WakeMemory(const py::object& memory) {
+void WakeMemory(const py::object& memory, const std::vector<py::object>& enclosing) {
   RunDeferred();
-  Allocator& allocator = *ToMemory(memory).allocator;
-  const WithoutGil released;
-  allocator.Wake();
-}
-
-py::object TryHoldMemory(const py::object& memory, bool gives_way) {
-  RefuseInForkedChild();
-  std::optional<Hold> hold = ToMemory(memory).allocator->TryHold(gives_way);
-  return hold ? Box<HoldHandle>::Make(memory, std::move(*hold)) : py::none();
-}
-
-py::object WakeForCoroutine(const py::object& memory, const std::vector<py::object>& enclosing,
-                            bool gives_way) {
   Allocator& allocator = *ToMemory(memory).allocator;
   std::vector<const Allocator*> allocators;
   allocators.reserve(enclosing.size());
   for (const py::object& each : enclosing) allocators.push_back(ToMemory(each).allocator.get());
-  const auto wake = [&] {
-    const WithoutGil released;
-    return allocator.WakeFor(allocators, gives_way);
-  };
-  return Box<HoldHandle>::Make(memory, wake());
+  const WithoutGil released;
+  allocator.Wake(false, allocators);
+}
+
+py::object TryHoldSoftly(const py::object& memory, py::handle waited_s) {
+  RefuseInForkedChild();
+  auto hold = ToMemory(memory).allocator->TryHoldSoftly(ToDuration(waited_s, "waited_s"));
+  return hold ? Box<HoldHandle>::Make(memory, std::move(*hold)) : py::none();
 }
 
 }  // namespace
@@ -88,9 +78,8 @@ void BindSwapping(py::module_& module) {
                                .methods = {}});
   module.def("open_swappers", OpenSwappers, "gpus"_a, "space_bytes"_a, "wait_s"_a);
   module.def("sleep", SleepMemory, "memory"_a);
-  module.def("wake", WakeMemory, "memory"_a);
-  module.def("try_hold", TryHoldMemory, "memory"_a, "gives_way"_a);
-  module.def("wake_for_coroutine", WakeForCoroutine, "memory"_a, "enclosing"_a, "gives_way"_a);
+  module.def("wake", WakeMemory, "memory"_a, "enclosing"_a = py::tuple());
+  module.def("try_hold_softly", TryHoldSoftly, "memory"_a, "waited_s"_a);
 }
 
 }  // namespace gpustream::bindings

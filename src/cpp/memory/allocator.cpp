@@ -183,7 +183,7 @@ Allocation Allocator::SearchHeap(Heap& heap, std::size_t nbytes,
     }
     if (outcome.allocation.chunk != nullptr) {
       NoteAllocated(heap, *outcome.allocation.chunk);
-      heap.counters().peak_reserved_bytes.RaiseTo(lock.reserved_bytes());
+      lock.NotePeak();
       return outcome.allocation;
     }
     shortage = outcome.shortage;
@@ -325,7 +325,7 @@ void Allocator::ResetPeaks() {
   for (Heap* heap : heaps()) {
     const std::lock_guard lock(heap->lock);
     heap->counters().peak_in_use_bytes.Set(stats.in_use_bytes);
-    heap->counters().peak_reserved_bytes.Set(stats.reserved_bytes);
+    heap->counters().peak_reserved_bytes.Set(heap->counters().reserved_bytes.get());
   }
 }
 

@@ -90,7 +90,16 @@ struct Terms {
   bool waits_for_blocks = true;
 };
 
-// While one lives, its device's swappable memory is on the card. An empty one holds nothing.
+struct Holder {
+  std::thread::id thread = std::this_thread::get_id();
+  // Of a coroutine, between its steps. It counts only while the memory is on the card, and not
+  // against its own thread, which would wait for it for good.
+  bool is_soft = false;
+
+  bool operator==(const Holder&) const = default;
+};
+
+// While one lives, its device's swappable memory stays on the card. An empty one holds nothing.
 class Hold {
  public:
   Hold() = default;
@@ -100,11 +109,11 @@ class Hold {
 
  private:
   friend class Allocator;
-  Hold(std::shared_ptr<Swappable> device, std::thread::id holder) noexcept
+  Hold(std::shared_ptr<Swappable> device, Holder holder) noexcept
       : device_(std::move(device)), holder_(holder) {}
 
   std::shared_ptr<Swappable> device_;
-  std::thread::id holder_;
+  Holder holder_;
 };
 
 // Every method may be called from any thread. It must outlive its chunks.
@@ -167,10 +176,12 @@ class Allocator {
   // Nothing if that would take a wait. With `gives_way`, a device that waits for the room goes
   // first.
   std::optional<Hold> TryHold(bool gives_way = false);
-  // Brings back all that has left, or throws and brings back none.
-  Hold Wake(bool gives_way = false);
-  // The same for a coroutine in another thread, which is inside blocks of the `enclosing` devices.
-  Hold WakeFor(std::span<const Allocator* const> enclosing, bool gives_way);
+  // A soft hold. Nothing if the caller is to give way for longer than it has `waited`.
+  std::optional<Hold> TryHoldSoftly(std::chrono::nanoseconds waited);
+  bool IsAway() const noexcept;
+  // Brings back all that has left, or throws and brings back none. A thread that does this for a
+  // coroutine names the devices whose blocks are `enclosing` that.
+  Hold Wake(bool gives_way = false, std::span<const Allocator* const> enclosing = {});
   // Sends all swappable memory to the host, or throws and leaves it where it was.
   void Sleep();
   // A swappable chunk stays on the card from now on.
@@ -213,7 +224,6 @@ class Allocator {
   // cannot, it returns why not, or an empty text if swapping is not in use.
   std::optional<std::string> SwapOutOthers(std::size_t nbytes, bool waits_for_blocks,
                                            Deadline since);
-  Hold WakeAs(std::thread::id holder, bool gives_way, std::vector<const Swappable*> blocked);
 
   static std::size_t ReleaseIdlePages(Heap& heap, bool patient);
   [[noreturn]] void ThrowOutOfMemory(const std::string& action, Shortage shortage,

@@ -19,8 +19,12 @@ class Allocator::CapLock {
     second_->set_limit(first_.counters().limit_bytes.get() - first_.pages().reserved());
   }
 
-  std::size_t reserved_bytes() const noexcept {
-    return first_.pages().reserved() + (second_ != nullptr ? second_->pages().reserved() : 0);
+  // The second heap keeps the peak of both, so that the first's shows what blocks need beside a
+  // model.
+  void NotePeak() const noexcept {
+    if (second_ == nullptr) return;
+    second_->counters().peak_reserved_bytes.RaiseTo(first_.pages().reserved() +
+                                                    second_->pages().reserved());
   }
 
  private:

@@ -24,36 +24,35 @@ bool Allocator::swaps() const noexcept { return swappable_ && swappable_->is_use
 
 std::optional<Hold> Allocator::TryHold(bool gives_way) {
   if (!swappable_) return Hold();
-  if (!swappable_->TryHold(std::this_thread::get_id(), gives_way)) return std::nullopt;
-  return Hold(swappable_, std::this_thread::get_id());
+  const Holder holder;
+  if (!swappable_->TryHold(holder, gives_way)) return std::nullopt;
+  return Hold(swappable_, holder);
 }
 
-Hold Allocator::Wake(bool gives_way) { return WakeAs(std::this_thread::get_id(), gives_way, {}); }
-
-Hold Allocator::WakeFor(std::span<const Allocator* const> enclosing, bool gives_way) {
-  std::vector<const Swappable*> blocked;
-  for (const Allocator* each : enclosing) blocked.push_back(each->swappable_.get());
-  return WakeAs(std::thread::id(), gives_way && enclosing.empty(), std::move(blocked));
+std::optional<Hold> Allocator::TryHoldSoftly(std::chrono::nanoseconds waited) {
+  if (!swappable_) return Hold();
+  const Holder holder{.is_soft = true};
+  if (!swappable_->TryHold(holder, waited < swapper_->courtesy())) return std::nullopt;
+  return Hold(swappable_, holder);
 }
 
-Hold Allocator::WakeAs(std::thread::id holder, bool gives_way,
-                       std::vector<const Swappable*> blocked) {
+bool Allocator::IsAway() const noexcept { return swappable_ && swappable_->is_asleep; }
+
+Hold Allocator::Wake(bool gives_way, std::span<const Allocator* const> enclosing) {
   RefuseInForkedChild();
   if (!swappable_) return {};
   Swappable& device = *swappable_;
-  if (gives_way && !device.IsHeldBy(std::this_thread::get_id())) {
-    // Not for good, since a block that is open may be waiting for this one.
-    const Deadline enough = std::chrono::steady_clock::now() + swapper_->patience() / 2;
+  const Holder holder;
+  if (gives_way && !device.Has(holder)) {
+    const Deadline enough = std::chrono::steady_clock::now() + swapper_->courtesy();
     WaitUntil([&] {
       return !device.is_wanted || device.is_asleep || std::chrono::steady_clock::now() >= enough;
     });
   }
   if (!device.TryHold(holder, false)) {
-    Swapper::Request request{.heap = device.heap(),
-                             .device = &device,
-                             .rank = rank_,
-                             .holder = holder,
-                             .blocked = std::move(blocked)};
+    Swapper::Request request{
+        .heap = device.heap(), .device = &device, .rank = rank_, .wakes = true};
+    for (const Allocator* each : enclosing) request.blocked.push_back(each->swappable_.get());
     if (const std::optional<std::string> why = swapper_->Serve(request)) {
       const std::size_t nbytes = device.CountAwayBytes();
       ThrowOutOfMemory("bring back " + SizeText(nbytes), Shortage::kCard, nbytes, *why);

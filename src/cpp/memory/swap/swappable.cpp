@@ -33,29 +33,31 @@ Swappable::Swappable(Heap& main, std::unique_ptr<Pages> pages, const AllocatorOp
 
 Swappable::~Swappable() { DestroyAfterWork(std::move(heap_), title); }
 
-bool Swappable::TryHold(std::thread::id holder, bool gives_way) {
+bool Swappable::TryHold(Holder holder, bool gives_way) {
   const std::lock_guard lock(holders_lock_);
-  if (is_asleep || (gives_way && is_wanted)) return false;
+  if (is_asleep ? !holder.is_soft : gives_way && is_wanted) return false;
   holders_.push_back(holder);
   ++holds_;
   return true;
 }
 
-void Swappable::LetGo(std::thread::id holder) noexcept {
+void Swappable::LetGo(Holder holder) noexcept {
   last_used_at.store(std::chrono::steady_clock::now(), std::memory_order_relaxed);
   const std::lock_guard lock(holders_lock_);
-  *std::ranges::find(holders_, holder) = holders_.back();
+  *std::find(holders_.rbegin(), holders_.rend(), holder) = holders_.back();
   holders_.pop_back();
 }
 
-bool Swappable::IsHeld() {
-  const std::lock_guard lock(holders_lock_);
-  return !holders_.empty();
-}
-
-bool Swappable::IsHeldBy(std::thread::id holder) {
+bool Swappable::Has(Holder holder) {
   const std::lock_guard lock(holders_lock_);
   return std::ranges::count(holders_, holder) > 0;
+}
+
+bool Swappable::IsHeld(std::thread::id against) {
+  const std::lock_guard lock(holders_lock_);
+  return std::ranges::any_of(holders_, [&](const Holder& holder) {
+    return !holder.is_soft || (!is_asleep && holder.thread != against);
+  });
 }
 
 void Swappable::Keep(const Chunk& chunk) {
@@ -78,6 +80,16 @@ std::size_t Swappable::CountOtherBytes(bool all) {
   return all ? main_.pages().reserved() : main_.withdrawn_bytes();
 }
 
+std::size_t Swappable::CountIdleBytes() const noexcept {
+  const MemoryStats stats = main_.counters().Read();
+  return stats.reserved_bytes - stats.in_use_bytes;
+}
+
+std::size_t Swappable::CountTemporariesToCome() const noexcept {
+  const std::size_t reserved_bytes = main_.counters().reserved_bytes.get();
+  return std::max(main_.counters().peak_reserved_bytes.get(), reserved_bytes) - reserved_bytes;
+}
+
 void Swappable::ReleaseIdlePages() {
   Census::Reclaim(main_);
   Census::Reclaim(*heap_);
@@ -85,9 +97,9 @@ void Swappable::ReleaseIdlePages() {
 
 std::optional<std::uint64_t> Swappable::CheckIdle(Deadline since) {
   std::unique_lock holders(holders_lock_);
-  if (!holders_.empty()) return std::nullopt;
   const std::uint64_t holds = holds_;
   holders.unlock();
+  if (IsHeld(std::this_thread::get_id())) return std::nullopt;
   if (const auto streams = streams_.lock(); streams && !streams->IsIdle()) return std::nullopt;
   // A stream that allocated in the other heap ran in a block, and so may read this one.
   for (Heap* heap : {&main_, heap_.get()}) {

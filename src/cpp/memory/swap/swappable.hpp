@@ -31,12 +31,13 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
 
   Heap& heap() const noexcept { return *heap_; }
 
-  // Nothing leaves while it has a holder. It fails if the memory is asleep or on its way out, and
-  // with `gives_way` also if a waiter wants its room.
-  bool TryHold(std::thread::id holder, bool gives_way);
-  void LetGo(std::thread::id holder) noexcept;
-  bool IsHeld();
-  bool IsHeldBy(std::thread::id holder);
+  // While the memory is asleep or on its way out, only a soft hold can be had. Otherwise it fails
+  // only with `gives_way`, if a waiter wants the room.
+  bool TryHold(Holder holder, bool gives_way);
+  void LetGo(Holder holder) noexcept;
+  bool Has(Holder holder);
+  // Whether a hold keeps that thread, or by default any thread, from swapping the device out.
+  bool IsHeld(std::thread::id against = {});
   // The pages under a live chunk stay until it is freed. The caller has a hold.
   void Keep(const Chunk& chunk);
 
@@ -46,6 +47,10 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
   std::size_t CountMovableBytes();
   // What the other heap may come to give back: guarded pages, and with `all` every page.
   std::size_t CountOtherBytes(bool all);
+  // At most, as it does not look for whole pages.
+  std::size_t CountIdleBytes() const noexcept;
+  // What the other heap has had at most, beyond what it has now.
+  std::size_t CountTemporariesToCome() const noexcept;
   void ReleaseIdlePages();
   // If it has no holder and no unfinished work, a number for TryClaim. Of the default stream's
   // work, which may never end, only that counts which was queued at some moment after `since`.
@@ -90,7 +95,7 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
   const std::weak_ptr<StreamSet> streams_;
 
   SpinLock holders_lock_;
-  std::vector<std::thread::id> holders_;
+  std::vector<Holder> holders_;
   std::uint64_t holds_ = 0;  // that were ever taken
 
   std::optional<GpuEvent> default_work_;

@@ -102,32 +102,33 @@ std::optional<std::string> Swapper::Serve(Request& request) {
   {
     const std::lock_guard lock(mutex_);
     for (const auto& device : devices_) {
-      const bool allocates = device.get() == request.device && !request.holder;
-      if (allocates || device->IsHeldBy(std::this_thread::get_id())) {
+      const bool allocates = device.get() == request.device && !request.wakes;
+      if (allocates || device->Has(Holder())) {
         request.blocked.push_back(device.get());
       }
     }
   }
-  if (request.holder) Census::Reclaim(request.device->heap());  // what was freed need not come back
+  if (request.wakes) Census::Reclaim(request.device->heap());  // what was freed need not come back
   const Place place(*this, queue_, request);
   Deadline reclaim_at = Deadline::min();
   for (Backoff backoff;; backoff.Pause()) {
     RefuseInForkedChild();
     std::unique_lock lock(mutex_);
-    if (request.holder && request.device->TryHold(*request.holder, false)) return std::nullopt;
+    if (request.wakes && request.device->TryHold(Holder(), false)) return std::nullopt;
     if (!is_transferring_) {
       const bool is_next = FindNext() == &request;
       if (!is_next) Want(request, {});
       try {
         // A caller that cannot wait for blocks cannot wait behind those who do.
         if ((is_next || !request.waits_for_blocks) && TakeTurn(request, lock)) {
-          if (request.holder) continue;
+          if (request.wakes) continue;
           return std::nullopt;
         }
       } catch (const OutOfMemoryError& no_room_on_host) {
         return std::string(no_room_on_host.what()) + ".";
       }
-      if (SteadyNow() >= reclaim_at && (is_next || !MayFit(request, queue_))) {
+      if (SteadyNow() >= reclaim_at &&
+          (is_next ? !WouldCrowd(request) : !MayFit(request, queue_))) {
         reclaim_at = SteadyNow() + kReclaimPeriod;
         Census::Get().ReclaimFor(request.heap);
         if (auto why = ExplainIfHopeless(request)) return why;
@@ -142,7 +143,7 @@ bool Swapper::TakeTurn(Request& request, std::unique_lock<std::mutex>& lock) {
   Turn turn(*this, lock);
   Transfer& transfer = *turn.transfer;
   if (!MakeRoom(request, transfer)) return false;
-  if (request.holder) transfer.Bring(request.device->shared_from_this());
+  if (request.wakes) transfer.Bring(request.device->shared_from_this());
   lock.unlock();
   // Somebody else took the room, or the driver refuses memory that it reports as free.
   const auto send_more = [&] {
@@ -156,7 +157,7 @@ bool Swapper::TakeTurn(Request& request, std::unique_lock<std::mutex>& lock) {
 }
 
 void Swapper::Sleep(const std::shared_ptr<Swappable>& device) {
-  if (device->IsHeldBy(std::this_thread::get_id())) {
+  if (device->Has(Holder())) {
     throw ConflictError(device->title + " cannot sleep inside one of its own use() blocks");
   }
   Request request{device->heap(), device.get(), device->rank};
@@ -197,19 +198,23 @@ std::size_t Swapper::CountMovableBytes(const Swappable* except) {
 
 std::size_t Swapper::CountLackingBytes(const Request& request) const {
   const std::size_t needed_bytes =
-      request.spare_bytes + (request.holder ? request.device->CountAwayBytes() : 0);
+      request.spare_bytes + (request.wakes ? request.device->CountAwayBytes() : 0);
   return needed_bytes - std::min(needed_bytes, gpu_->ReadFreeBytes());
 }
 
 bool Swapper::MayFit(const Request& request, const std::vector<Request*>& waiters) const {
   std::size_t bytes = 0;
   for (const auto& device : devices_) {
-    const auto blocks_it = [&](const Request* each) { return Lists(each->blocked, *device); };
+    const auto blocks_it = [&](const Request* each) {
+      const bool is_suspended =
+          each != &request && !device->is_asleep && device->Has({each->thread, true});
+      return is_suspended || Lists(each->blocked, *device);
+    };
     if (device.get() == request.device || std::ranges::any_of(waiters, blocks_it)) continue;
-    const bool is_held = device->IsHeld();
+    const bool is_held = device->IsHeld(request.thread);
     if (is_held && !request.waits_for_blocks) continue;
     // A block may free all else that its device has. But an allocation waits only for models.
-    if (request.holder || device->is_used) bytes += device->CountOtherBytes(is_held);
+    if (request.wakes || device->is_used) bytes += device->CountOtherBytes(is_held);
     bytes += device->CountMovableBytes();
   }
   return bytes >= CountLackingBytes(request);
@@ -225,7 +230,8 @@ std::optional<std::string> Swapper::ExplainIfHopeless(Request& request) const {
   if (!MayFit(request, {&request})) {
     std::string why = "Swapping out all that may leave would not make enough room.";
     for (const auto& device : InOrderOfLeaving(request)) {
-      if (!device->IsHeld() || (request.waits_for_blocks && !Lists(request.blocked, *device))) {
+      if (!device->IsHeld(request.thread) ||
+          (request.waits_for_blocks && !Lists(request.blocked, *device))) {
         continue;
       }
       why += " " + device->title + " is in a use() block that this call cannot wait for.";
@@ -249,18 +255,42 @@ std::string Swapper::ExplainTimeout(const Request& request) const {
 }
 
 std::vector<std::shared_ptr<Swappable>> Swapper::InOrderOfLeaving(const Request& request) const {
-  std::multimap<std::pair<int, Deadline>, std::shared_ptr<Swappable>> by_order;
+  std::multimap<std::tuple<bool, int, Deadline>, std::shared_ptr<Swappable>> by_order;
   for (const auto& device : devices_) {
     if (device.get() == request.device || device->CountMovableBytes() == 0) continue;
-    by_order.emplace(std::pair(-device->rank, device->last_used_at.load()), device);
+    by_order.emplace(std::tuple(device->IsHeld(), -device->rank, device->last_used_at.load()),
+                     device);
   }
   std::vector<std::shared_ptr<Swappable>> devices;
   for (const auto& [order, device] : by_order) devices.push_back(device);
   return devices;
 }
 
+bool Swapper::WouldCrowd(const Request& request) const {
+  if (!request.wakes || SteadyNow() - request.since >= courtesy()) return false;
+  std::size_t needed_bytes = request.device->CountAwayBytes();
+  std::size_t room_bytes = gpu_->ReadFreeBytes();
+  bool waiting_helps = false;
+  for (const auto& device : devices_) {
+    if (device.get() == request.device || device->IsHeld()) {
+      needed_bytes += device->CountTemporariesToCome();
+      waiting_helps = waiting_helps || (device->IsHeld(request.thread) && !IsBlocked(*device) &&
+                                        device->CountMovableBytes() > 0);
+    } else {
+      room_bytes += device->CountMovableBytes() + device->CountIdleBytes();
+    }
+  }
+  return waiting_helps && needed_bytes > room_bytes;
+}
+
+bool Swapper::IsBlocked(const Swappable& device) const {
+  return std::ranges::any_of(queue_,
+                             [&](const Request* each) { return Lists(each->blocked, device); });
+}
+
 bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
-  if (CountLackingBytes(request) == 0) return true;
+  const bool would_crowd = WouldCrowd(request);
+  if (CountLackingBytes(request) == 0 && !would_crowd) return true;
   for (const auto& device : devices_) {
     const bool in_service =
         device->IsHeld() || SteadyNow() - device->last_used_at.load() < kInServiceFor;
@@ -279,10 +309,10 @@ bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
     return std::max(CountLackingBytes(request), leaving_bytes) - leaving_bytes;
   };
   for (const auto& device : InOrderOfLeaving(request)) {
-    if (count_missing() == 0) break;
+    if (count_missing() == 0 && !would_crowd) break;
     // All who waited for a model get their blocks before it leaves again.
     const auto is_about_to_hold = [&](const Request* each) {
-      return each->holder && each->device == device.get() && !device->is_asleep;
+      return each->wakes && each->device == device.get() && !device->is_asleep;
     };
     const auto idle = std::ranges::any_of(queue_, is_about_to_hold)
                           ? std::nullopt
@@ -299,11 +329,10 @@ bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
 
   // Blocks that keep overlapping would starve the waiter, so new ones give way to it.
   std::vector<const Swappable*> wanted;
-  const bool is_enough = count_missing() == 0;
+  const bool is_enough = count_missing() == 0 && !would_crowd;
   for (Swappable* device : busy) {
-    if (count_missing() == 0 || device->rank < request.rank) break;
-    const auto blocks_it = [&](const Request* each) { return Lists(each->blocked, *device); };
-    if (std::ranges::any_of(queue_, blocks_it)) continue;
+    if (is_enough || (count_missing() == 0 && !wanted.empty())) break;
+    if (device->rank < request.rank || IsBlocked(*device)) continue;
     wanted.push_back(device);
     leaving_bytes += device->CountMovableBytes();
   }

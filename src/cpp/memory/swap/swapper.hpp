@@ -20,13 +20,13 @@ class Swapper {
     Swappable* device;  // of that heap, or null for a fixed one
     int rank;
     std::size_t spare_bytes = 0;  // that the card must have free, beyond the pages of a wake
-    // For a wake, which ends with a hold on the device in this name.
-    std::optional<std::thread::id> holder = std::nullopt;
+    bool wakes = false;           // and so ends with a hold on the device
     // The devices whose blocks cannot end while it waits. Serve adds those of its thread.
     std::vector<const Swappable*> blocked = {};
     bool waits_for_blocks = true;
 
     Deadline since = std::chrono::steady_clock::now();
+    std::thread::id thread = std::this_thread::get_id();
     std::vector<const Swappable*> wanted = {};  // which admit no new block that can wait
   };
 
@@ -48,7 +48,8 @@ class Swapper {
   std::size_t CountMovableBytes(const Swappable* except);
 
   bool is_used() const noexcept { return is_used_; }
-  std::chrono::nanoseconds patience() const noexcept { return patience_; }
+  // How long to hold back for others' sake. Not for good, as their blocks may be waiting for ours.
+  std::chrono::nanoseconds courtesy() const noexcept { return patience_ / 2; }
   SwapSpace& space() const noexcept { return *space_; }
 
  private:
@@ -63,6 +64,10 @@ class Swapper {
   const Request* FindNext() const;
   std::optional<std::string> ExplainIfHopeless(Request& request) const;
   std::vector<std::shared_ptr<Swappable>> InOrderOfLeaving(const Request& request) const;
+  // Whether a wake would leave the open blocks, and its own, too little room for their temporaries.
+  // They would then wait for each other, and one would fail.
+  bool WouldCrowd(const Request& request) const;
+  bool IsBlocked(const Swappable& device) const;
   // Has idle devices sent out for what the request lacks. False if they are not enough.
   bool MakeRoom(Request& request, Transfer& transfer);
   void Want(Request& request, std::vector<const Swappable*> devices);

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from gpustream.errors import ClosedError, Error
 from gpustream.interop.blocks import Block, Life, block_on, innermost_blocks, would_delay
 from gpustream.interop.entry import Entry, gives_up
-from gpustream.interop.waking import keep_awake
+from gpustream.interop.waking import keep_awake, until_awake
 from gpustream.runtime.device import resources_of
 
 if TYPE_CHECKING:
-    from gpustream._core import Event, Hold
+    from gpustream._core import Event
 
 __all__: list[str] = []
 
@@ -30,24 +30,23 @@ def in_blocks(steps: Any, entry: Entry) -> Generator[Any, Any, Any]:
     block: Any = entry
     while True:
         try:
-            if block is entry:
-                resources_of(entry.device)
+            is_away = block is entry and resources_of(entry.device).lender.is_away()
         except ClosedError as error:
-            block = contextlib.nullcontext()
+            block, is_away = contextlib.nullcontext(), False
             # A task that only inherited the block most likely needs no GPU.
             if entry.parent is None and advance == steps.send:
                 advance, argument = steps.throw, error
-        holds: list[Hold] = []
         this_step = block
-        if block is entry and entry.parent is not None:  # it keeps nothing awake between its steps
+        if is_away and isinstance(entry, _Step) and not isinstance(argument, GeneratorExit):
             try:
-                holds = yield from keep_awake(entry.device, False)
+                yield from entry.wait_for_device()
             except BaseException as error:
                 advance, argument = steps.throw, error
-                if isinstance(error, Error):
-                    this_step = contextlib.nullcontext()
+                # The code that cleans up after a cancellation may use the model.
+                if entry.was_used and not isinstance(error, Error):
+                    continue
+                this_step = contextlib.nullcontext()
         with this_step:
-            holds.clear()
             try:
                 yielded = [advance(argument)]  # a name would keep an array through the next step
             except StopIteration as stop:
@@ -77,7 +76,7 @@ def bind_generator(function: Callable[..., Any], entry: Entry) -> Callable[..., 
 
 def bind_coroutine(function: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
     async def on_device(*args: Any, **kwargs: Any) -> Any:
-        holds = await keep_awake(entry.device, True)
+        holds = await keep_awake(entry.device)
         try:
             return await _run(lambda: function(*args, **kwargs), entry.again(_Step))
         finally:
@@ -92,7 +91,7 @@ def bind_async_generator(function: Callable[..., Any], entry: Entry) -> Callable
         advances = [functools.partial(_start_untracked, items)]
         with contextlib.ExitStack() as whole:
             # Responses that are streamed side by side would otherwise swap at every item.
-            whole.callback((await keep_awake(entry.device, True)).clear)
+            whole.callback((await keep_awake(entry.device)).clear)
             whole.enter_context(_as_default(entry))
             while True:
                 try:
@@ -163,6 +162,12 @@ class _Step(Entry):
     #: After the work of the latest step, if what comes next has to wait for it.
     end: Event | None = None
 
+    def wait_for_device(self) -> Generator[Any, Any, None]:
+        """Until it is awake. Without an event loop, the block's own entry waits."""
+        resources, loop = resources_of(self.device), asyncio._get_running_loop()
+        while loop is not None and resources.lender.is_away():
+            yield from until_awake(resources.memory, loop)
+
     def _follow(self, block: Block, on_host: bool) -> None:
         if not on_host:  # or else _run has awaited the enclosing block
             super()._follow(block, False)
@@ -187,7 +192,11 @@ def _in_steps(awaitable: Any, step: _Step) -> Generator[Any, Any, Any]:
         finally:
             step.life.is_over = True  # before the last step marks its end, or a task may be missed
 
-    return (yield from in_blocks(whole(), step))
+    try:
+        return (yield from in_blocks(whole(), step))
+    finally:
+        if not step.was_used:  # its device never came, and Python would warn that nobody awaited it
+            awaitable.close()
 
 
 def _steps_of(awaitable: Any) -> Any:

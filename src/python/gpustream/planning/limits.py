@@ -134,7 +134,7 @@ def _check_sum(
     elif held > gpu.total_bytes:
         findings.add("limits-exceed-gpu", field, f"{capacity}.", fix)
     elif total > gpu.total_bytes:
-        message = f"{capacity}: growing devices will run out before they reach their limits."
+        message = f"{capacity}: growing devices will run out below their limits, unless they swap."
         findings.add("limits-oversubscribed", field, message, fix)
     elif total > gpu.free_bytes:
         findings.add("limits-exceed-free", field, f"{asked}, and only {_free(gpu)} is free.", fix)
