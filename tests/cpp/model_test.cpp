@@ -17,6 +17,7 @@
 #include "memory/allocator.hpp"
 #include "memory/census.hpp"
 #include "repeatable.hpp"
+#include "swapping_model.hpp"
 #include "watched_driver.hpp"
 
 namespace gpustream::test {
@@ -26,9 +27,6 @@ constexpr std::size_t kMiB = 1 << 20;
 constexpr std::size_t kGranule = 2 * kMiB;
 constexpr int kSteps = 300;
 constexpr int kQuickSeeds = 24;
-
-// How often each outcome came, to show that the runs reach it.
-using Tally = std::map<std::string, std::uint64_t>;
 
 void BeginCapture(const Host& host, const GpuStream& stream) {
   host.Find<PFN_cuStreamBeginCapture_v10010>("cuStreamBeginCapture", 10010)(
@@ -506,9 +504,10 @@ class Machine {
 };
 
 // Returns what went wrong, if anything.
+template <typename Model>
 std::string Run(const Host& host, int seed, Sabotage sabotage, Tally& tally) {
   try {
-    Machine(host, seed, sabotage, tally).Run();
+    Model(host, seed, sabotage, tally).Run();
     host.ExpectClean();
     return "";
   } catch (const std::exception& failure) {
@@ -516,17 +515,15 @@ std::string Run(const Host& host, int seed, Sabotage sabotage, Tally& tally) {
   }
 }
 
-void TestTheAllocatorAgreesWithTheModel(const Host& host) {
+template <typename Model>
+void TestTheAllocatorAgreesWith(const Host& host, std::initializer_list<const char*> outcomes) {
   Tally tally;
   for (int seed = 0; seed < kQuickSeeds * host.rounds; ++seed) {
-    const std::string failure = Run(host, seed, Sabotage::kNone, tally);
+    const std::string failure = Run<Model>(host, seed, Sabotage::kNone, tally);
     Expect(failure.empty(), failure);
   }
-  for (const char* outcome :
-       {"bytes checked", "page moves", "waits on the host", "driver failures", "cap ran out",
-        "card ran out", "trims", "resizes", "refused resizes", "chunks for graphs",
-        "slips of a held neighbour", "shrinks past a held neighbour", "frees during a resize"}) {
-    std::printf("%10s %s\n", std::to_string(tally[outcome]).c_str(), outcome);
+  for (const char* outcome : outcomes) {
+    std::printf("%12s %s\n", std::to_string(tally[outcome]).c_str(), outcome);
     Expect(tally[outcome] > 0, std::string("no run reached: ") + outcome);
   }
 }
@@ -557,10 +554,11 @@ void TestAGraphFollowsAStreamThatWasOnlyRecorded(const Host& host) {
 }
 
 // It must fail within the seeds of a quick run, and for the right reason.
+template <typename Model = Machine>
 void TestARemovedWaitIsNoticed(const Host& host, Sabotage sabotage, const std::string& symptom) {
   Tally tally;
   for (int seed = 0; seed < kQuickSeeds; ++seed) {
-    if (Run(host, seed, sabotage, tally).find(symptom) != std::string::npos) return;
+    if (Run<Model>(host, seed, sabotage, tally).find(symptom) != std::string::npos) return;
   }
   Expect(false, "a wait was removed, and no run showed: " + symptom);
 }
@@ -573,10 +571,20 @@ int main(int count, char** arguments) {
   gpustream::SetCleanupHandler([](const char* /*injected*/) noexcept {});
   return Main(count, arguments, [](const Host& host) {
     RefuseNewThreads();
-    TestTheAllocatorAgreesWithTheModel(host);
+    TestTheAllocatorAgreesWith<Machine>(
+        host,
+        {"bytes checked", "page moves", "waits on the host", "driver failures", "cap ran out",
+         "card ran out", "trims", "resizes", "refused resizes", "chunks for graphs",
+         "slips of a held neighbour", "shrinks past a held neighbour", "frees during a resize"});
+    TestTheAllocatorAgreesWith<SwappingMachine>(
+        host, {"bytes read back", "sleeps", "refused sleeps", "wakes", "refused wakes", "swap-outs",
+               "frees while asleep", "chunks kept", "driver failures while swapping", "swap_space",
+               "enough room", "swap_wait_s"});
     TestAGraphFollowsAStreamThatWasOnlyRecorded(host);
     TestARemovedWaitIsNoticed(host, Sabotage::kStreamsDoNotWait, "wrong data");
     TestARemovedWaitIsNoticed(host, Sabotage::kEventsAreDone, "still needed by");
     TestARemovedWaitIsNoticed(host, Sabotage::kStreamsAreIdle, "still needed by");
+    TestARemovedWaitIsNoticed<SwappingMachine>(host, Sabotage::kEventsAreDone, "still needed by");
+    TestARemovedWaitIsNoticed<SwappingMachine>(host, Sabotage::kStreamsAreIdle, "still needed by");
   });
 }

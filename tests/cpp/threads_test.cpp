@@ -10,6 +10,7 @@
 
 #include "check.hpp"
 #include "memory/allocator.hpp"
+#include "memory/swap/swapper.hpp"
 #include "stream/wait.hpp"
 
 namespace gpustream::test {
@@ -183,6 +184,67 @@ void TestCloseRacesUse(const Host& host, int seed) {
   Expect(Host::Count(host.sim.live_handles(), "device_bytes") == 0);
 }
 
+// Each request checks its model, writes it anew and takes a temporary. Another thread puts models
+// to sleep and trims them, and a device that has weights comes and goes.
+void TestModelsTakeTurns(const Host& host) {
+  constexpr std::size_t kWeights = 6 * kMiB;
+  const auto context = Context::OfGpu(host.driver, 0);
+  const auto swapper = std::make_shared<Swapper>(
+      context, std::make_shared<SwapSpace>(context, 1024 * kMiB), std::chrono::seconds(60));
+  Expect(host.sim.set_foreign_bytes(0, context->ReadFreeBytes() - 16 * kMiB));
+  const auto open = [&](int rank) {
+    auto device = std::make_unique<Allocator>(context, AllocatorOptions{.name = "model",
+                                                                        .limit_bytes = 16 * kMiB,
+                                                                        .grow = true,
+                                                                        .swapper = swapper,
+                                                                        .rank = rank});
+    device->EnableSwapping();
+    return device;
+  };
+  // The least urgent of several blocks that wait for each other's room is refused.
+  const auto allocate = [](Allocator& device, std::size_t nbytes, const auto& stream,
+                           bool swappable) {
+    for (;;) {
+      try {
+        Hold hold = device.Wake(true);
+        return std::pair(device.Allocate(nbytes, stream, {swappable}), std::move(hold));
+      } catch (const DeviceOutOfMemory& error) {
+        Expect(std::string(error.what()).find("themselves") != std::string::npos, error.what());
+      }
+    }
+  };
+  const auto serve = [&](Allocator& device, int requests) {
+    const auto stream = GpuStream::Create(context, 0);
+    const Allocation weights = allocate(device, kWeights, stream, true).first;
+    for (int i = 0; i < requests; ++i) {
+      const auto [temporary, hold] = allocate(device, kMiB, stream, false);
+      unsigned char seen = 0;
+      stream->Download(&seen, weights.address + kWeights / requests * i, 1);
+      stream->Synchronize();
+      Expect(i == 0 || seen == static_cast<unsigned char>(i - 1), "wrong data");
+      stream->Fill(weights.address, i, kWeights);
+      device.Free(temporary.chunk);
+    }
+    device.Free(weights.chunk);
+  };
+  const std::array devices{open(-1), open(0), open(0), open(1)};
+  std::vector<std::future<void>> threads;
+  threads.reserve(devices.size());
+  for (const auto& device : devices) {
+    threads.push_back(std::async(std::launch::async, [&] { serve(*device, 40 * host.rounds); }));
+  }
+  std::mt19937_64 random(host.rounds);
+  for (auto& thread : threads) {
+    while (thread.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+      devices[random() % devices.size()]->Sleep();
+      devices[random() % devices.size()]->Trim();
+      serve(*open(0), 2);
+    }
+    thread.get();
+  }
+  host.sim.set_foreign_bytes(0, 0);
+}
+
 }  // namespace
 }  // namespace gpustream::test
 
@@ -195,6 +257,7 @@ int main(int count, char** arguments) {
     }
     TestTheLimitHolds(host, Backing::kVirtualMemory, true);
     TestSurplusGoesInTheBackground(host);
+    TestModelsTakeTurns(host);
     for (int round = 0; round < 3 * host.rounds; ++round) TestCloseRacesUse(host, 4 * round);
   });
 }
