@@ -106,6 +106,21 @@ PROGRAMS = {
     "call-in-a-branch": (["if x: tf.constant(1)", GROW], [(GROWS, ["setting-unchecked"])]),
     "call-in-a-method": (["class A:\n def __init__(self): tf.constant(1)", "A()", GROW],
                          [(ALL, ["code-fails"])]),
+    "call-in-a-base": ([f"class A:\n def f(self):\n  {GROW}",
+                        "class B(A):\n def f(self): tf.eye(1); super().f()", "B().f()"],
+                       [(ALL, ["code-fails"])]),
+    "probe-in-a-set": (["{d.name for d in device_lib.list_local_devices()}", GROW],
+                       [(ALL, ["limit-lost"])]),
+    "names-by-star": (["from keras.layers import *", "Dense(1)(Input((3,)))", GROW],
+                      [(ALL, ["code-fails"])]),
+    "two-instances": (["class A:\n def __init__(self, mib): self.mib = mib", "a, b = A(50), A(60)",
+                       limit("a.mib")], [([(50, False)], [])]),
+    "changed-too-late": (["c = v1.ConfigProto()", "v1.Session(config=c)",
+                          "c.gpu_options.allow_growth = True"], [(ALL, ["limit-lost"])]),
+    "default-skips-it": (["mib = int(os.getenv('MIB', '-1'))", f"if mib > 0: {limit('mib')}"],
+                         [(ALL, ["value-unknown"])]),
+    "too-few-gpus": ([f"assert len({GPUS}) > 1", GROW], [(ALL, ["code-fails"])]),
+    "wrong-call": (["tf.config.list_physical_devices('GPU', True)", GROW], [(ALL, ["code-fails"])]),
     "caught": (["tf.constant(1)", f"try: {limit(1000)}\nexcept RuntimeError: pass"],
                [(ALL, ["code-fails"])]),
     "plain-session-takes-tf-config": ([limit(1000), "v1.Session()"], [([(1000, False)], [])]),
@@ -207,6 +222,7 @@ tf.keras.layers.Conv2D(1,1); tf.keras.layers.Dropout(0.1); tf.keras.losses.MeanS
 tf.keras.metrics.Mean(); tf.keras.callbacks.EarlyStopping(); tf.keras.utils.set_random_seed(1)
 tf.keras.backend.clear_session(); tf.random.normal([1]); tf.math.exp(1.0); tf.Variable(1.0)
 tf.config.list_logical_devices(); tf.config.run_functions_eagerly(True); tf.data.Options()
+tf.sqrt(1.0); tf.strings.lower('A'); tf.one_hot(0,2); tf.random.stateless_normal([1],[1,2])
 """.replace(";", " ").split()
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import re
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 from gpustream.deployed.python import constants, effects, messages
 from gpustream.deployed.python.expressions import Expressions
-from gpustream.deployed.python.messages import CONFIG, Message
+from gpustream.deployed.python.messages import CONFIG, OPTIONS, Message
 from gpustream.deployed.python.tf_config import Physical
 from gpustream.deployed.python.values import Call, Function, Raised, Unknown, within
 
@@ -18,10 +19,7 @@ _DECLARES_OPTION = re.compile(r".*\b(add_argument|add_option|option|DEFINE_\w+)"
 _CALLS_MAIN = re.compile(r".*\b(app\.run|Fire|typer\.run)")
 _CHANGES_MESSAGE = re.compile(r"(Copy|Merge|Parse)From(String)?|Clear")
 _PARSES = re.compile(r".*(text|json)_format\.(Parse|Merge|ParseDict)")
-_POOL, _ENTRY = (
-    "tensorflow.ThreadPoolOptionProto",
-    "tensorflow.GPUOptions.Experimental.VirtualDevices",
-)
+_POOL, _ENTRY = "tensorflow.ThreadPoolOptionProto", f"{OPTIONS}.Experimental.VirtualDevices"
 _STARTS_PROCESS = re.compile(r"subprocess\.[\w().]+|os\.(system|popen|(exec|spawn)v\w*)")
 
 
@@ -46,10 +44,32 @@ class Calls(Expressions):
         if isinstance(function, Function):
             return self.run_function(function, call)
         path = function.path if isinstance(function, Unknown) else ""
-        if isinstance(start := self.attributes.get(f"{path}.__init__"), Function):
-            self.run_function(start, call)
-            return function
+        if path in self.survey.classes:
+            return self.instance(path, call)
+        if path.startswith("super()") and (inherited := self.scope.get("<base>", {}).get(method)):
+            instance = getattr(self.scope.get("self"), "path", "")
+            if isinstance(inherited, Function):
+                return self.run_function(replace(inherited, owner=instance), call)
         return self._call_library(path, call, node)
+
+    def members(self, owner: str) -> dict[str, Any]:
+        paths = (path for path in self.attributes if path.rpartition(".")[0] == owner)
+        return {path.rpartition(".")[2]: self.attributes[path] for path in paths}
+
+    def instance(self, kind: str, call: Call) -> Unknown:
+        """Its members are stored under a path of its own, such as `Model#12`."""
+        path, members = f"{kind}#{len(self.attributes)}", self.members(kind)
+        if not isinstance(start := members.get("__init__"), Function):  # as with a dataclass
+            members = ({} if call.values or call.rest else members) | call.keywords
+            self.process.hand_on(call)
+        for name, value in members.items():
+            is_method = isinstance(value, Function)
+            self.attributes[f"{path}.{name}"] = replace(value, owner=path) if is_method else value
+        if "keras" in (base := members.get("<library>", "")):
+            self.process.call(base, Call([], {}, call.line), self.is_sure)
+        if isinstance(start, Function):
+            self.run_function(replace(start, owner=path), call)
+        return Unknown(path)
 
     def _call_method(self, node: ast.expr, owner: Any, name: str, call: Call) -> Any:
         if isinstance(owner, Message) and _CHANGES_MESSAGE.fullmatch(name):
@@ -69,16 +89,14 @@ class Calls(Expressions):
             result = constants.compute(getattr(owner, name, None), call.values, call.keywords)
         if is_change and isinstance(result, Unknown):
             self._forget_content(node, owner, call)
-        return (
+        if isinstance(owner, str):
             self.texts.derive([owner, call], result, call.line)
-            if isinstance(owner, str)
-            else result
-        )
+        return result
 
     def _call_environ(self, node: ast.expr, name: str, call: Call) -> Any:
         (key, value), before = call.named("key", "default"), dict(self.environ)
         if name == "get" and str(key) not in before:
-            return self.default(str(key), value, self.survey.matters(node))
+            return self.default(str(key), value, node.lineno in self.survey.wanted_lines)
         result = constants.compute(getattr(self.environ, name, None), call.values, call.keywords)
         for variable in before.keys() - self.environ.keys():
             self.process.env.pop(variable, None)
@@ -211,5 +229,5 @@ class Calls(Expressions):
             self.session_arguments[id(value)] = (value, line)
         elif path and isinstance(name, str):
             self.attributes[f"{path}.{name}"] = value
-        if path not in self.survey.classes:  # then the file's own methods show what becomes of it
+        if path.partition("#")[0] not in self.survey.classes:  # or its methods show what it is for
             self.process.hand_on(value)

@@ -12,8 +12,9 @@ from typing import Literal
 PROBES = re.compile(r".*list_local_devices|test\.(gpu_device_name|is_gpu_available)")
 _HARMLESS = re.compile(
     r"(config|debugging|autograph|logging|flags|app|sysconfig|compat|nest|errors|gfile|io\.gfile"
-    r"|python\.(platform|util)|contrib|train|lite|distribute\.cluster_resolver|experimental\.numpy"
+    r"|python\.(platform|util)|distribute\.cluster_resolver|experimental\.numpy"
     r"(?=\.experimental_enable))\..*"
+    r"|(lite|train)\.(?!Server)[\w.]+"
     r"|get_logger.*|test\.is_built\w+|(\w+\.)*set_(random_)?seed|(en|dis)able_\w+|executing_eagerly"
     r"|(reset|get)_default_graph.*|Graph.*|Run(Options|Metadata)|function|custom_gradient|name_scope"
     r"|Tensor(Spec|Shape)|as_dtype|\w+_initializer|io\.(\w+Feature|TFRecordWriter.*)|data\.Options"
@@ -32,7 +33,9 @@ _IN_ANY_MODE = re.compile(
 _WHEN_EAGER = re.compile(
     r"constant|Variable|convert_to_tensor|zeros|ones|fill|eye|range|linspace|cast|add|multiply"
     r"|matmul|reshape|concat|stack|reduce_\w+|device|random[._](normal|uniform)|io\.read_file"
-    r"|(math|linalg|nn|image)\.[a-z]\w+|data\.\w*Dataset(\.\w+)?|saved_model\.load"
+    r"|sqrt|square|exp|abs|subtract|divide|transpose|expand_dims|squeeze|one_hot|(zeros|ones)_like"
+    r"|keras\.\w+\.\w+_dataset_from_\w+|random\.stateless_\w+|train\.Checkpoint\(\)\.(restore|save)"
+    r"|(math|linalg|nn|image|strings)\.[a-z]\w+|data\.\w*Dataset(\.\w+)?|saved_model\.load"
     r"|summary\.create_file_writer|keras\.((models|saving)\.load_model|applications\.(\w+\.)?[A-Z]\w+"
     r"|(optimizers|metrics)\.[A-Z]\w+|layers\.(Dropout|LSTM|GRU|(Dense|Conv\dD|Embedding)\(\))"
     r"|.*\.(fit|predict|evaluate))"
@@ -40,7 +43,7 @@ _WHEN_EAGER = re.compile(
 # In a graph, ops are only recorded. These may open a session of their own.
 _MAY_RUN_A_GRAPH = re.compile(
     r"(keras|estimator|distribute)\.(applications.*|.*(Strategy|load_model|_weights|_session"
-    r"|\.(fit|predict|evaluate|train)\w*))"
+    r"|\.(fit|predict|evaluate|train)\w*))|train\.(Server|Supervisor\(\)\.).*"
 )
 
 

@@ -36,6 +36,7 @@ class Expressions(ABC):
         #: The defaults of the command line, and the defaults that a setting may rest on.
         self.options, self.defaults = dict[str, Any](), dict[str, Any]()
         self.session_arguments: dict[int, tuple[Any, int]] = {}  # RLlib's, by identity
+        self.star = ""  # the module of TensorFlow whose names were all imported
         self.is_sure, self._passes = True, Counter[ast.AST]()
         self.wants_more_gpus = self.has_empty_default = False
 
@@ -55,7 +56,8 @@ class Expressions(ABC):
                 self.texts.add(constant, node.lineno, node.end_lineno or 0)
                 return constant
             case ast.Name(id=name):
-                return self.scope.get(name, Unknown(name))
+                module = self.star if name[0].isupper() else ""
+                return self.scope.get(name, Unknown(module + name))
             case ast.Attribute():
                 return self.attribute(self.value(node.value), node.attr)
             case ast.Subscript():
@@ -68,9 +70,8 @@ class Expressions(ABC):
                 items, rest = self.unpacked(node.elts)
                 return rest or (items if isinstance(node, ast.List) else tuple(items))
             case ast.Dict():
-                made, rest = self.entries(
-                    [self.value(k) if k else ... for k in node.keys], node.values
-                )
+                keys = [self.value(key) if key else ... for key in node.keys]
+                made, rest = self.entries(keys, node.values)
                 return rest or made
             case ast.BinOp(op=op, left=a, right=b) | ast.Compare(ops=[op], left=a, comparators=[b]):
                 return self._operate(constants.OPERATORS.get(type(op)), [a, b], node)
@@ -84,10 +85,11 @@ class Expressions(ABC):
                     if isinstance(value, Unknown) or bool(value) == isinstance(node.op, ast.Or):
                         break
                 return value
-            case ast.IfExp() if (
-                holds := self.holds(node.test, self.survey.matters(node))
-            ) is not None:
-                return self.value(node.body if holds else node.orelse)
+            case ast.IfExp():
+                if (holds := self.holds(node.test, self.survey.matters(node))) is not None:
+                    return self.value(node.body if holds else node.orelse)
+            case ast.Lambda():
+                return Unknown()
             case ast.JoinedStr():
                 return self._f_string(node)
             case ast.NamedExpr():
@@ -95,11 +97,14 @@ class Expressions(ABC):
                 return value
             case ast.ListComp(generators=[loop]) | ast.GeneratorExp(generators=[loop]):
                 return self._comprehension(node, loop)
+            case ast.Await():
+                return self.value(node.value)
+            case _ if hasattr(node, "generators"):
+                self.value(node.generators[0].iter)
+                return Unknown()
         with self.perhaps():
             inner = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
-            self.process.hand_on(
-                [] if isinstance(node, ast.Lambda) else list(map(self.value, inner))
-            )
+            self.process.hand_on(list(map(self.value, inner)))
         return Unknown()
 
     @contextmanager
@@ -123,9 +128,8 @@ class Expressions(ABC):
             return bool(value)
         if not (must_choose and self.is_sure):
             return None
-        return self.choices.setdefault(
-            text := ast.unparse(test), self.given_choices.get(text, True)
-        )
+        text = ast.unparse(test)
+        return self.choices.setdefault(text, self.given_choices.get(text, True))
 
     def may_repeat(self, node: ast.stmt | ast.expr, times: int = 1) -> bool:
         """Whether a loop or a function is worth following so many more times."""
@@ -146,22 +150,21 @@ class Expressions(ABC):
         if isinstance(owner, messages.Message):
             return owner.field(name)
         if not isinstance(owner, Unknown):
-            return getattr(owner, name, Unknown()) if name == "device_type" else Unknown()
+            is_known = isinstance(owner, Physical) and name in ("device_type", "name")
+            return getattr(owner, name) if is_known else Unknown()
         if (path := f"{owner.path}.{name}") in self.attributes:
             return self.attributes[path]
         if name in self.options and _HOLDS_OPTIONS.search(owner.path):
-            return self.default(
-                name, self.options[name], name in self.survey.wanted or owner.path.endswith("]")
-            )
+            return self.default(name, self.options[name], name in self.survey.wanted)
         is_version = effects.in_tensorflow(path) == "__version__" and self.process.is_eager
         return "2.21.0" if is_version else messages.enum_number(path)
 
     def _item(self, owner: Any, key: Any, line: int) -> Any:
+        if isinstance(owner, Unknown) and isinstance(key, str):
+            self.survey.wanted.update([key] if line in self.survey.wanted_lines else [])
+            return self.attribute(owner, key)
         if isinstance(owner, Unknown):
-            self.survey.wanted.update([key] if isinstance(key, str) else [])
-            return (
-                self.attribute(owner, key) if isinstance(key, str) else Unknown(f"{owner.path}[]")
-            )
+            return Unknown(f"{owner.path}[]")
         is_listing = isinstance(owner, list) and self.process.counts_gpus
         if is_listing and all(isinstance(each, Physical) for each in owner):
             if isinstance(key, slice) and isinstance(key.start, int):

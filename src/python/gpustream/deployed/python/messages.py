@@ -129,7 +129,7 @@ class _Reading:
                 self.merge(each, getattr(message, name).add(), f"{path}[{index}]", line)
         elif unknown := first_unknown(value):
             self._doubt(unknown, path, line)
-        elif is_repeated(field) or field.enum_type:
+        elif is_repeated(field) or (field.enum_type and isinstance(value, str)):
             message.MergeFrom(type(message)(**{name: value}))
         elif value is not None:
             setattr(message, name, value)

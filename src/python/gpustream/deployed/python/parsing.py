@@ -34,7 +34,6 @@ def parse(text: str) -> ast.Module | None:
             except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 line, cause = getattr(error, "lineno", 1), getattr(error, "msg", "it is too deep")
     if _IMPORTS.search(text) and _CONFIGURES.search(text) and not _OTHER_FILE.search(text):
-        raise Unreadable(
-            "not-python", f"this is not valid Python: {excerpt(cause, 120)}", line or 1
-        )
+        cause = f"this is not valid Python: {excerpt(cause, 120)}"
+        raise Unreadable("not-python", cause, line or 1)
     return None

@@ -16,6 +16,7 @@ from gpustream.deployed.python.tf_config import LOGICAL, SETTERS, TfConfig, of_t
 from gpustream.deployed.python.values import Call, Raised, Unknown, within
 
 _OPENS_SESSION = re.compile(r"(Interactive|train\.MonitoredTraining)?Session")
+_SHAPES = "Input|input_(shape|dim)"
 _MASK, _GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
 
 
@@ -34,6 +35,7 @@ class Process:
         self.suspect: ReadConfig | None = None
         #: The code's own configs among the openings, each with its index there.
         self.configs: list[tuple[ReadConfig, int]] = []
+        self.opened: list[Message] = []
         #: The configs that code elsewhere has got, each with the number of openings before that.
         self.handed_on: dict[int, tuple[Message, int]] = {}
         #: The configs that a function of another file has got, which may have changed them.
@@ -50,6 +52,8 @@ class Process:
             return tuple(call.named(*LOGICAL))
         if last in ("list_physical_devices", "get_visible_devices"):
             self.counts_gpus, self.cuda_line = True, self.cuda_line or line
+            if call.values[1:]:
+                raise Raised("TypeError", line, f"{last} takes only the type of device")
             [kind], state = call.named("device_type"), self.tf_config
             devices = state.physical if last.startswith("list") else state.visible
             return kind if isinstance(kind, Unknown) else of_type(devices, kind)
@@ -65,9 +69,7 @@ class Process:
             self.is_eager = found[1] == "en"
         else:
             self.hand_on(call)
-            self._has_shape |= bool(
-                re.search(r"Input|input_(shape|dim)", f"{last} {[*call.keywords]}")
-            )
+            self._has_shape |= bool(re.search(_SHAPES, " ".join([last, *call.keywords])))
             given = " ".join(each.path for each in within(call) if isinstance(each, Unknown))
             builds = self._has_shape and bool(re.search(r"\.(Dense|Conv|Embedding)", given))
             effect = name and effects.makes_devices(name, self.is_eager, builds)
@@ -107,9 +109,8 @@ class Process:
 
     def _open_session(self, name: str, config: Any, line: int) -> None:
         if config is None and name == "InteractiveSession":
-            config = Message(CONFIG, 0).call(
-                "", Call([], {"gpu_options": {"allow_growth": True}}, 0)
-            )
+            config = Message(CONFIG, 0)
+            config["gpu_options"] = {"allow_growth": True}
         if isinstance(config, Message) and config.kind != CONFIG:
             raise Raised("TypeError", line, "a session's config must be a ConfigProto")
         for lent, borrower in self.lent.values():
@@ -127,6 +128,7 @@ class Process:
     def _open(self, config: Message, name: str, line: int) -> ReadConfig:
         read = config.read()
         if config.line:
+            self.opened.append(config)
             self.configs.append((read, len(self.openings)))
             if self.suspect and not self.openings and _fixed(read) != _fixed(self.suspect):
                 self._doubt("If it does, the later settings do not apply.", self.suspect.line)
@@ -165,7 +167,7 @@ class Process:
             self.notices.append(Notice(code, message, "Set it before that line.", name, line))
 
     def fail(self, raised: Raised, how: str) -> None:
-        message, fix = f"The code {how}: {raised.cause}.", "Mend it, or describe its host."
+        message, fix = f"The code {how}: {raised.cause}.", "Mend that line, or check another host."
         self.notices.append(Notice("code-fails", message, fix, line=raised.line))
 
 

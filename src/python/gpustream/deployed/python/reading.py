@@ -16,6 +16,7 @@ from gpustream.deployed.parts import Part, TextReader, configs_in
 from gpustream.deployed.python.parsing import parse
 from gpustream.deployed.python.runs import Run
 from gpustream.deployed.python.survey import Definition, Survey
+from gpustream.deployed.python.values import Raised
 
 #: The function that is called, or None for the program, and which way unknown conditions go.
 _Way: TypeAlias = tuple[Definition | None, tuple[tuple[str, bool], ...]]
@@ -28,7 +29,7 @@ def read_python(text: str, reader: TextReader) -> list[Found]:
         return []
     file = _File(survey := Survey(tree, text))
     runs = list(file.runs.values())
-    is_set = any(run.process.configs or (run.drafts and not run.has_stopped) for run in runs)
+    is_set = any(run.process.configs or (run.drafts and not run.stop) for run in runs)
     if not is_set and any(run.has_empty_default for run in runs):
         survey.trusts_empty_defaults = False  # a default such as None skips the settings
         file = _File(survey)
@@ -43,7 +44,7 @@ def read_python(text: str, reader: TextReader) -> list[Found]:
     plain = max(runs, key=lambda run: len(run.process.env)).without_settings()
     names = " ".join(plain.env) + " ".join(notice.field for notice in plain.notices)
     is_tensorflow = survey.uses_tensorflow or "TF_" in names
-    is_skipped = survey.setting_functions and plain.notices
+    is_skipped = survey.sets_something and plain.notices
     if not found and is_tensorflow and (is_skipped or re.search("GPU|CUDA|THREADS", names)):
         return [replace(plain, form="variables")]
     return found
@@ -91,13 +92,16 @@ class _File:
             message = "The settings depend on too many conditions to check them all."
             self._notices.append(Notice("setting-unchecked", message, "Use fewer."))
 
-    def _configs(self, run: Run, as_written: bool = True) -> list[ReadConfig]:
-        found = run.configs(self._received | run.process.received, as_written)
+    def _configs(self, way: _Way, run: Run, as_written: bool = True) -> list[ReadConfig]:
+        if found := run.configs(self._received | run.process.received, as_written):
+            return found
+        if run.stop and _is_suited(self._hosts(way)[0]):  # it stops for want of GPUs
+            run.process.fail(Raised("", run.stop.line, "it stops on this host"), "fails")
+            return [run.without_settings()]
         others = (each.process for each in self.runs.values() if each.entry is run.entry)
         # To skip a session is to use no GPU, but to skip tf.config is to take all of it.
         skips = (p.tf_config.lines or (p.configs and run.process.openings) for p in others)
-        is_plain = not (found or run.has_stopped or run.refusal) and any(skips)
-        return [run.without_settings()] if is_plain else found
+        return [run.without_settings()] if not (run.stop or run.refusal) and any(skips) else []
 
     def results(self) -> list[Found]:
         """Each different config once, with the conditions under which the program comes to it."""
@@ -105,7 +109,7 @@ class _File:
         faults = {}
         for way in self._ways:
             try:
-                by_host = [self._configs(run) for run in self._hosts(way)]
+                by_host = [self._configs(way, run) for run in self._hosts(way)]
             except Unreadable as fault:
                 faults[str(fault)], by_host = fault, []
             for index in range(max(map(len, by_host), default=0)):
@@ -125,7 +129,8 @@ class _File:
         if entry and self._survey.is_spare(entry) and self._run((None, ()), 1).process.openings:
             message = "Nothing in this file calls it, so the program runs without it."
             notices.append(Notice("flag-ignored", message, "Call it first.", line=entry.lineno))
-        return replace(read, place=", ".join(filter(None, words)), notices=tuple(notices))
+        place = excerpt(", ".join(filter(None, words)), 160)
+        return replace(read, place=place, notices=tuple(notices))
 
     def _for_any_host(self, way: _Way, index: int, reads: list[ReadConfig]) -> ReadConfig:
         process = self._hosts(way)[0].process
@@ -138,7 +143,7 @@ class _File:
     def _on_host(self, way: _Way, index: int, gpu_count: int) -> ReadConfig:
         if (run := self._run(way, gpu_count)).refusal:
             raise run.refusal
-        read = deepcopy(next(iter(self._configs(run, False)[index:]), run.without_settings()))
+        read = deepcopy(next(iter(self._configs(way, run, False)[index:]), run.without_settings()))
         lines = run.process.tf_config.lines
         if read.line in lines.values() and "allow_soft_placement" not in lines:
             read.config.allow_soft_placement = True  # as it is wherever TensorFlow 2 runs eagerly

@@ -18,7 +18,7 @@ from gpustream.deployed.python.survey import Definition, Survey
 from gpustream.deployed.python.values import Call, Function, Raised, Unknown
 from gpustream.deployed.variables import known_variables
 
-_UNUSED = "No session gets this config, so TensorFlow runs without it."
+_UNUSED = "No session gets this config as it ends up, so TensorFlow runs without it."
 
 
 class Run(Statements):
@@ -28,7 +28,9 @@ class Run(Statements):
         self, survey: Survey, entry: Definition | None, choices: Mapping[str, bool], gpus: int
     ) -> None:
         super().__init__(Process(gpus, survey.is_eager), survey, {} if entry else choices)
-        self.entry, self.has_stopped = entry, False
+        self.entry = entry
+        #: Where the code raises or exits by its own choice, and why it cannot be followed.
+        self.stop: Raised | None = None
         self.refusal: Unreadable | None = None
         try:
             try:
@@ -37,15 +39,13 @@ class Run(Statements):
                 else:
                     self.run(survey.tree.body)
             except Raised as raised:
-                self.has_stopped = True
-                # To stop for want of GPUs, before any setting, is to fail on this host.
-                is_unset = not (self.process.tf_config.lines or self.drafts or self.choices)
-                if raised.cause or (self.process.counts_gpus and is_unset and not self.defaults):
+                if raised.cause:
                     raise
+                self.stop = raised
             if lines := self.process.tf_config.lines:
                 self.process.use_devices("tf.config", min(lines.values()))
         except Raised as raised:
-            raised.cause = raised.cause or f"it stops with {excerpt(raised.kind)}"
+            self.stop = raised
             self.process.fail(raised, "fails")
         except Unreadable as fault:
             self.refusal = fault
@@ -59,10 +59,10 @@ class Run(Statements):
             self.run(self.survey.tree.body)
         methods = {f.node: f for f in self.attributes.values() if isinstance(f, Function)}
         function = methods.get(node, Function(node, self.scope))
-        start = self.attributes.get(f"{function.owner}.__init__")
-        if isinstance(start, Function) and start.node is not node:
+        if function.owner and node.name != "__init__":
             with suppress(Raised):
-                self.run_function(start, Call([], {}, 0))
+                instance = self.instance(function.owner, Call([], {}, 0))
+                function = replace(function, owner=instance.path)
         for table in (self.scope, self.attributes):  # other functions may have changed these
             for path, value in table.items():
                 is_plain = isinstance(value, int | float | str | None)
@@ -77,15 +77,20 @@ class Run(Statements):
         """A config that no run has `received` is given `as_written`, or as what runs instead."""
         found, notices = self._used(), [*self.process.notices]
         used = [each.config.gpu_options for each in found]
-        # A module may only build a config, for another file to import.
-        runs_on = self.process.openings or self.process.suspect or "__name__" in self.survey.reads
+        # A module or a class may only build a config, for another file to use.
+        is_whole = not self.entry.col_offset if self.entry else "__name__" in self.survey.reads
+        runs_on = is_whole or self.process.openings or self.process.suspect
         # An arm that the defaults skip may pass it on.
         is_certain = not (self.defaults and self.survey.passes_a_config)
         for draft in self.drafts:
-            if draft.kind in (CONFIG, OPTIONS) and (draft.line, draft.kind) not in received:
+            # One that is changed after its session has opened is as good as unused.
+            is_open = any(draft is each for each in self.process.opened)
+            is_unused = (draft.line, draft.kind) not in received
+            if is_open or (is_unused and draft.kind in (CONFIG, OPTIONS)):
                 options = (read := draft.read()).config.gpu_options
                 is_limit = options not in used and (options.ListFields() or read.refusal)
-                is_lost = is_limit and runs_on and not any(each.ListFields() for each in used)
+                has_other = not is_open and any(each.ListFields() for each in used)
+                is_lost = is_limit and runs_on and not has_other
                 code = "limit-lost" if is_lost and is_certain else "flag-ignored"
                 notice = Notice(code, _UNUSED, "Pass it as config=.", line=read.line)
                 if is_lost and not as_written:

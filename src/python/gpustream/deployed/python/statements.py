@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from gpustream.deployed.python.calls import Calls
+from gpustream.deployed.python.effects import in_tensorflow
 from gpustream.deployed.python.survey import Definition
 from gpustream.deployed.python.values import Call, Function, Raised, Unknown
 
@@ -43,11 +43,13 @@ class Statements(Calls):
                     name = alias.asname or alias.name.partition(".")[0]
                     path = module + (alias.name if alias.asname else name)
                     self.scope[name] = self.attributes.get(path, Unknown(path))
+                    if name == "*" and in_tensorflow(path):
+                        self.star = module
             case ast.Global() | ast.Nonlocal():
                 self.scope["<global>"] = (*self.scope.maps[0].get("<global>", ()), *node.names)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
-                for each in node.decorator_list:
-                    self.value(each)  # it may declare an option
+                for each in (*node.decorator_list, *node.args.defaults):
+                    self.value(each)  # it may declare an option, or make devices
                 self.scope[node.name] = Function(node, self.scope)
             case ast.ClassDef():
                 self._class(node)
@@ -89,7 +91,8 @@ class Statements(Calls):
             if not self.survey.matters(node):
                 self.assign(getattr(node, "target", None), Unknown())  # type: ignore[arg-type]
                 return self._perhaps(node.body, node.orelse)  # type: ignore[func-returns-value]
-            items = [Unknown()]  # one pass stands for all
+            # One pass stands for all, but two servers may not fit where one does.
+            items = [Unknown()] * (2 if self.survey.starts_a_server(node) else 1)
             self.forget(node)
         self._inside.append(node)
         try:
@@ -128,16 +131,16 @@ class Statements(Calls):
         return self.run(node.finalbody) or jump
 
     def _class(self, node: ast.ClassDef) -> None:
-        bases = [getattr(self.value(base), "path", "") for base in node.bases]
-        members = {
-            p.split(".")[-1]: v for p, v in self.attributes.items() if p.rpartition(".")[0] in bases
-        }
-        outer, self.scope = self.scope, self.scope.new_child(members)
+        base = getattr(self.value(node.bases[0]), "path", "") if node.bases else "object"
+        outer, inherited = self.scope, self.members(base)
+        own: dict[str, Any] = {"<library>": base, **inherited}
+        self.scope = outer.new_child(own)
         self.run(node.body)
-        self.scope = outer
-        for name, value in members.items():
+        self.scope, inner = outer, outer.new_child({"<base>": inherited})
+        for name, value in own.items():
             if isinstance(value, Function):
-                value = replace(value, scope=outer, owner=node.name)
+                scope = inner if value.node in node.body else value.scope
+                value = Function(value.node, scope, node.name)
             self.attributes[f"{node.name}.{name}"] = value
         outer[node.name] = Unknown(node.name)
 

@@ -46,6 +46,7 @@ class Survey:
                 signs.update(range(node.lineno, (node.end_lineno or 0) + 1))
         self._signs = sorted(signs)
         self.functions = [node for node in nodes if isinstance(node, Definition)]
+        self.sets_something = bool(signs)
         self.setting_functions = list(filter(self.matters, self.functions))
         signs.update(*(self.stores[name] for name in self._read_on(signs)))
         signs.update(*(lines for name, lines in self.reads.items() if _OPENS.fullmatch(name)))
@@ -56,6 +57,9 @@ class Survey:
         self._jumps = sorted(node.lineno for node in nodes if isinstance(node, _Jump))
         self.classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
         #: The names whose defaults are worth a note. Following the code adds those of conditions.
+        self.wanted_lines = signs
+        for _ in range(3):
+            signs.update(*(self.stores[name] for name in self._read_on(signs)))
         self.wanted = self._read_on(signs)
 
     def want(self, test: ast.expr) -> None:
@@ -72,6 +76,10 @@ class Survey:
         jumps = _any_in(self._jumps, node.lineno, node.end_lineno)
         first = node.lineno if isinstance(around, Definition) else around.lineno
         return self.matters(node) or (jumps and _any_in(self._signs, first, around.end_lineno))
+
+    def starts_a_server(self, node: ast.stmt) -> bool:
+        lines = sorted(self.reads["Popen"] | self.reads["system"])
+        return _any_in(lines, node.lineno, node.end_lineno)
 
     def is_spare(self, node: Definition) -> bool:
         """Whether it is a plain function that the file never mentions."""

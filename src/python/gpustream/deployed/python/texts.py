@@ -58,6 +58,7 @@ class Texts:
         """Add a call of `subprocess` or its kin to the script, if it starts a server."""
         if function in ("wait", "communicate") and self.script:
             self.script += "wait; "
+        variables = env if isinstance(env, dict) else {"CUDA_VISIBLE_DEVICES": env}
         for command in (*call.values, call.keywords.get("args")):
             if not any(isinstance(word, str) and is_sign(word) for word in within(command)):
                 continue
@@ -67,11 +68,8 @@ class Texts:
                 self.written.pop(str(command), None)
                 text = command if isinstance(command, str) else shlex.join(map(str, command))
                 self.script += "\n" * (call.line - 1 - self.script.count("\n"))
-                for name, value in (
-                    env if isinstance(env, dict) else {"CUDA_VISIBLE_DEVICES": env}
-                ).items():
-                    self.script += (
-                        f"{name}={shlex.quote(value) if isinstance(value, str) else '$_'} "
-                    )
+                for name, value in variables.items():
+                    word = shlex.quote(value) if isinstance(value, str) else "$UNKNOWN"
+                    self.script += f"{name}={word} "
                 in_background = function.lower() == "popen" or text.rstrip().endswith("&")
                 self.script += text.strip().rstrip("&") + (" & " if in_background else "; ")

@@ -37,6 +37,10 @@ class Physical:
     device_type: str
     index: int
 
+    @property
+    def name(self) -> str:
+        return f"/physical_device:{self.device_type}:{self.index}"
+
 
 class TfConfig:
     def __init__(self, gpu_count: int) -> None:
@@ -58,9 +62,8 @@ class TfConfig:
             devices = first if isinstance(first, list) else [first]
             if any(device not in of_type(self.physical, second) for device in devices):
                 raise Raised("ValueError", line, f"{name} takes physical devices of its type")
-            self.visible = [
-                d for d in self.visible if second not in (None, d.device_type)
-            ] + devices
+            others = [each for each in self.visible if second not in (None, each.device_type)]
+            self.visible = others + devices
         elif path in (_GROWTH, ENTRIES) and not isinstance(first, Physical):
             raise Raised("ValueError", line, f"{name} takes one physical device")
         elif path == _GROWTH and (first in self.logical or first.device_type != "GPU"):
@@ -72,9 +75,8 @@ class TfConfig:
             if not all(isinstance(part, tuple) and len(part) == len(LOGICAL) for part in parts):
                 raise Raised("TypeError", line, f"{name} takes a list of logical devices")
             if any((limit is None) == (first.device_type == "GPU") for limit, _, _ in parts):
-                raise Raised(
-                    "ValueError", line, "a GPU's logical devices need limits, a CPU's none"
-                )
+                cause = "a GPU's logical devices need limits, and a CPU's none"
+                raise Raised("ValueError", line, cause)
             self.logical[first] = list(parts)
         elif path == _REWRITERS:
             known = ConfigProto().graph_options.rewrite_options.DESCRIPTOR.fields_by_name
