@@ -228,3 +228,7 @@ def test_rllibs_params_are_json(indent):
     }
     config = read_config(json.dumps(params, indent=indent).encode()).config
     assert config == parse_config("allow_soft_placement: true gpu_options { allow_growth: true }")
+
+
+def test_a_file_with_too_many_processes_is_refused():
+    Refusal("too-many-processes", 1001).check(f"{SERVE}=0.001 &\n" * 1001)
