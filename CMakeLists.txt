@@ -36,9 +36,9 @@ target_include_directories(gpustream_headers INTERFACE src/cpp)
 target_include_directories(gpustream_headers SYSTEM INTERFACE "${GPUSTREAM_CUDA_INCLUDE}")
 target_link_libraries(gpustream_headers INTERFACE Threads::Threads)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/cpp/driver/*.cpp src/cpp/stream/*.cpp
-  src/cpp/memory/*.cpp src/cpp/memory/order/*.cpp src/cpp/memory/pages/*.cpp src/cpp/memory/swap/*.cpp
-  src/cpp/kernels/*.cpp src/cpp/bench/*.cpp src/cpp/interop/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS src/cpp/driver/*.cpp src/cpp/sharing/*.cpp
+  src/cpp/stream/*.cpp src/cpp/memory/*.cpp src/cpp/memory/*/*.cpp src/cpp/kernels/*.cpp
+  src/cpp/bench/*.cpp src/cpp/interop/*.cpp)
 add_library(gpustream_core OBJECT ${core_sources})
 target_link_libraries(gpustream_core PUBLIC gpustream_headers ${CMAKE_DL_LIBS})
 # One translation unit a library builds several times faster. So file-local names must be unique.
@@ -53,6 +53,7 @@ if(GPUSTREAM_PYTHON)
   target_link_libraries(_core PRIVATE gpustream_core)
   set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _core DESTINATION gpustream)
+  add_subdirectory(src/cpp/preload)
   if(SKBUILD)
     install(FILES src/python/gpustream_run.pth DESTINATION .)
   endif()

@@ -26,9 +26,10 @@ from typing import NamedTuple
 from gpustream import Runtime, Slice
 from gpustream.host.cards import Gpu
 from gpustream.host.entry import Entry
-from gpustream.host.ledger import Ledger, ledger_path
+from gpustream.host.ledger import Ledger
+from gpustream.host.ledger_path import ledger_path
 from gpustream.host.limit import change_limit
-from gpustream.host.records import Record
+from gpustream.host.records import Record, Usage
 from gpustream.host.survey import survey
 from gpustream.runtime.simulator import Simulator
 
@@ -107,7 +108,7 @@ def top_cost() -> Row:
     empty = seconds_of_top(0)
     ledger, entries = Ledger(ledger_path()), [Entry() for _ in range(TENANTS)]
     for index, entry in enumerate(entries):
-        holding = Gpu(f"GPU-{index % 8}", 0, 80 << 30, 520 << 20, True).holding(1 << 30, 0, 0)
+        holding = Gpu(f"GPU-{index % 8}", 0, 80 << 30, "9.0", True).holding(1 << 30, Usage())
         entry.write(ledger, Record("", f"worker {index}", index, "normal", holdings=(holding,)))
     full = seconds_of_top(TENANTS)
     what = f"top with none and {TENANTS}"

@@ -43,6 +43,10 @@ def build(root: Path, run: Callable[[Step], Outcome]) -> Outcome:
             shutil.rmtree(folder)
     outcome = run(BUILD)
     if outcome.verdict == OK:
+        site.mkdir(exist_ok=True)
+        # Python runs no start-up file on PYTHONPATH, and jobs need gpustream's.
+        start_up = "import os, site\nsite.addsitedir(os.path.dirname(__file__))\n"
+        (site / "sitecustomize.py").write_text(start_up)
         for folder, digest in ((objects, native), (site, whole)):
             folder.mkdir(exist_ok=True)
             (folder / _STAMP).write_text(digest)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 from gpustream.host.survey import survey
 
@@ -26,6 +27,39 @@ for line in sys.stdin:
     except Exception as error:
         reply = False, f"{type(error).__name__}: {error}"
     print(repr(reply), file=replies, flush=True)
+"""
+
+# What a process needs to call the driver, as a program in any language would.
+DRIVER_CALLS = f"""
+import ctypes, os, sys, time
+sys.path.append({str(Path(__file__).parent)!r})
+from cuda.bindings import driver as cu
+
+MIB = 1 << 20
+
+def ok(answer):
+    code, *values = answer
+    assert code == 0, code
+    return values[0] if len(values) == 1 else values or None
+
+def start(gpu=0):
+    ok(cu.cuInit(0))
+    ok(cu.cuCtxSetCurrent(ok(cu.cuDevicePrimaryCtxRetain(gpu))))
+
+def take(mib):
+    code, address = cu.cuMemAlloc(int(mib * MIB))
+    assert code in (0, 2), code
+    return None if code else int(address)
+
+def free(address):
+    ok(cu.cuMemFree(address))
+
+def info():
+    return tuple(size // MIB for size in ok(cu.cuMemGetInfo()))
+
+def refusal():
+    from gpustream.host.preload import loaded
+    return loaded().gpustream_take_refusal().decode()
 """
 
 
@@ -83,6 +117,18 @@ class Tenants(contextlib.ExitStack):
         """Under `gpustream run OPTIONS`."""
         return self.python(sys.executable, "-m", "gpustream", "run", *options, "--", env=env)
 
+    def job(self, *options, env=None):
+        """Under `gpustream run OPTIONS`, with a context and the names of DRIVER_CALLS."""
+        process = self.run(*options, env=env)
+        process(DRIVER_CALLS + "start()")
+        return process
+
+    def sibling(self, job):
+        """Another process of that job, as one of its children would be."""
+        process = self.python(env=job("import os; dict(os.environ)"))
+        process(DRIVER_CALLS + "start()")
+        return process
+
     def runtime(self, name, memory="1GiB", priority=0, grow=True):
         """With `runtime` and its one `device` open on a simulated H100."""
         process = self.python()
@@ -98,6 +144,17 @@ class Tenants(contextlib.ExitStack):
 def listed(key="limit_bytes"):
     """Each tenant's name, with one of its figures."""
     return {tenant["name"]: tenant[key] for tenant in survey()["tenants"]}
+
+
+def keepers(ledger):
+    """The process ids of the keepers that use this ledger."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            variables = path.read_bytes()
+            if b"GPUSTREAM_KEEPER=" in variables and f"={ledger}\0".encode() in variables:
+                found.append(int(path.parent.name))
+    return found
 
 
 def eventually(condition, timeout_s=60):

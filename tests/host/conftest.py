@@ -14,3 +14,8 @@ def ledger(tmp_path, monkeypatch):
 def tenants(ledger):
     with Tenants() as started:
         yield started
+
+
+@pytest.fixture
+def _time_for_a_busy_machine(monkeypatch):
+    monkeypatch.setattr("gpustream.host.limit.TIMEOUT_S", 60)

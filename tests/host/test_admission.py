@@ -1,5 +1,6 @@
 """Runtime(tenant=...): who is let in, and what the ledger then says."""
 
+import dataclasses
 import gc
 import json
 import stat
@@ -73,6 +74,16 @@ def test_a_refused_tenant_makes_no_context(join):
     assert listed().keys() == {"first"}
 
 
+def test_what_outsiders_hold_is_counted(join, open_simulated):
+    join("first", 30 * GIB)
+    (card,) = gpustream.list_gpus(simulate="h100-80gb")
+    crowded = [dataclasses.replace(card, free_bytes=card.free_bytes - 30 * GIB)]
+    with pytest.raises(gpustream.OutOfMemoryError, match="outside the ledger hold 30,200 MiB"):
+        join("second", 30 * GIB, gpus=crowded)
+    assert listed().keys() == {"first"}
+    assert join("rest", gpus=crowded)[0].memory_limit_bytes == TOTAL - 60 * GIB - CONTEXT
+
+
 def test_each_card_is_counted_by_itself_and_a_tenant_gets_all_or_none(join):
     two = ["h100-80gb"] * 2
     join("first", 70 * GIB, gpu=1, gpus=two)
@@ -131,7 +142,8 @@ def test_a_bad_name_is_refused(ledger, name):
 def test_the_default_folder_must_be_private(tmp_path, monkeypatch, caplog, open_simulated):
     folder = tmp_path / "default"
     monkeypatch.delenv("GPUSTREAM_LEDGER", raising=False)
-    monkeypatch.setattr(ledgers, "_default_path", lambda: str(folder))
+    monkeypatch.setattr(ledgers, "default_path", lambda: str(folder))
+    monkeypatch.setattr("gpustream.host.ledger_path.default_path", lambda: str(folder))
     folder.mkdir()
     folder.chmod(0o777)
     assert open_simulated([Slice("64MiB")], tenant="wary")[0].memory_limit_bytes == 64 * MIB
@@ -172,5 +184,5 @@ def test_tenants_of_this_format_and_of_later_ones_are_counted(join, ledger, chan
     join("new", 20 * GIB)
     (path,) = ledger.iterdir()
     written = json.loads(path.read_text().splitlines()[0])
-    assert written.keys() == STORED.keys()
-    assert written["holdings"][0].keys() == STORED["holdings"][0].keys()
+    assert written.keys() >= STORED.keys()
+    assert written["holdings"][0].keys() >= STORED["holdings"][0].keys()

@@ -191,6 +191,17 @@ def test_neither_a_childs_exit_nor_reading_its_own_file_unlists_a_tenant(tenants
     assert (code, listed().keys()) == (0, {"parent"})
 
 
+def test_a_card_that_is_promised_twice_is_reported(tenants, join, ledger, cli, caplog):
+    stopped = tenants.runtime("stopped", "60GiB")
+    stopped.stop()
+    shutil.rmtree(ledger)
+    join("next", 60 * GIB)
+    assert "warning" not in cli("top").stdout
+    stopped.resume()
+    eventually(lambda: "123,920 MiB of it is promised" in caplog.text)
+    assert "is promised 42,841 MiB more than it has" in cli("top").stdout
+
+
 def raise_the_limit(path):
     record, _ = path.read_text().split("\n", 1)
     record = json.loads(record)

@@ -29,7 +29,11 @@ def test_the_ledger_keeps_them(tenants):
 def test_they_count_against_a_process_cap(tenants):
     process = tenants.run("--memory", "264MiB")
     process(SHRINK)
-    process("from gpustream.host.budget import the_budget; (gpu,) = the_budget().measure()")
-    assert process("the_budget().room(gpu)") == 0
+    process("""
+        from gpustream.host.cards import Gpu
+        from gpustream.host.preload import ask
+        room = lambda: int(ask("room", Gpu.described(0, runtime.plan.gpus[0]).encode()))
+    """)
+    assert process("room()") == 0
     process(RUN_THE_WORK)
-    eventually(lambda: process("the_budget().room(gpu)") == 248 * MIB)
+    eventually(lambda: process("room()") == 248 * MIB)

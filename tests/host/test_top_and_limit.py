@@ -19,6 +19,8 @@ from tenants import eventually, listed
 GIB = 1024 * MIB
 NOBODY = 65534
 
+pytestmark = pytest.mark.usefixtures("_time_for_a_busy_machine")
+
 
 @pytest.fixture
 def join(ledger, open_simulated):
@@ -27,11 +29,6 @@ def join(ledger, open_simulated):
         return open_simulated(slices, simulate=fresh_host(), tenant=name)
 
     return open_tenant
-
-
-@pytest.fixture(autouse=True)
-def _time_for_a_busy_machine(monkeypatch):
-    monkeypatch.setattr(limit, "TIMEOUT_S", 60)
 
 
 def test_top_lists_each_tenant(cli, join):
@@ -51,6 +48,13 @@ def test_top_lists_each_tenant(cli, join):
         "used_bytes": held.nbytes,
         "reserved_bytes": 4 * MIB,
         "priority": "normal",
+        "pids": [os.getpid()],
+        "reserve_bytes": GIB,
+        "peak_bytes": 4 * MIB,
+        "uncounted_bytes": None,
+        "swapped_bytes": 0,
+        "swap_outs": 0,
+        "paused_s": 0,
     }
     text = cli("top").stdout
     assert "(simulated)" in text
@@ -104,6 +108,8 @@ def test_top_shows_what_nvml_sees_outside_the_ledger(cli, join, monkeypatch):
     report = json.loads(cli("top", "--json").stdout)
     assert [(p["pid"], p["used_bytes"]) for p in report["outside"]] == running[1:]
     assert report["gpus"][0]["used_bytes"] == 6 * GIB
+    assert report["tenants"][0]["uncounted_bytes"] == GIB
+    assert "UNCOUNTED" in cli("top").stdout
     assert "5,120 MiB" in cli("top").stdout.partition("Outside the ledger")[2]
 
     nvml.nvmlInit = lambda: {}["no driver"]

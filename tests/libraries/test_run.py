@@ -1,465 +1,297 @@
-"""Unchanged PyTorch and CuPy programs under `gpustream run`."""
+"""Unchanged programs of real libraries under `gpustream run`."""
 
-import gc
 import os
-import pickle
-import sys
-import threading
-import warnings
-from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import pytest
 
 import gpustream
 import standin
-from gpustream.host import arming, limit
-from gpustream.host.survey import survey
-from gpustream.host.terms import Terms
-from libraries.processes import in_own_process
+from gpustream import Runtime, Slice
+from gpustream.host import limit
+from gpustream.host.cards import drivers_gpus
 from support import MIB
-from tenants import Failed, Tenants, eventually, listed
+from tenants import Tenants, eventually, listed
 
 GIB = 1024 * MIB
+PRELUDE = """
+import gc, os, sys, threading, time
+import cupy, torch, gpustream
+MIB = 1 << 20
+
+def tensor(mib):
+    return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+
+def array(mib):
+    return cupy.empty(mib * MIB, "uint8")
+
+def refusal(work):
+    try:
+        work()
+    except Exception as error:
+        return str(error)
+"""
 
 
-@pytest.fixture(autouse=True)
-def _ledger(tmp_path, monkeypatch):
+@pytest.fixture
+def tenants(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUSTREAM_LEDGER", str(tmp_path / "ledger"))
+    monkeypatch.setattr(limit, "TIMEOUT_S", 60)
+    with Tenants() as started:
+        yield started
 
 
-def under_run(memory="1GiB", priority="normal"):
-    """What `run` does to a new process, done to this fork of one that has imported PyTorch."""
-    os.environ[arming.VARIABLE] = Terms("job", priority, memory).encode()
-    arming.arm()
-    limit.TIMEOUT_S = 60
-    return sys.modules["torch"]
+@pytest.fixture
+def job(tenants):
+    def start(memory="1GiB", *options, **variables):
+        process = tenants.run("--memory", memory, "--name", "job", *options, env=os.environ | variables)
+        process(PRELUDE)
+        return process
+
+    return start
 
 
-def tensor(mib, device="cuda"):
-    torch = sys.modules["torch"]
-    return torch.empty(mib * MIB, dtype=torch.uint8, device=device)
+def test_pytorch_sees_a_card_of_that_size_and_its_refusal_names_the_job(job):
+    program = job()
+    assert program("held = tensor(100); torch.cuda.mem_get_info()") == (924 * MIB, GIB)
+    assert program("torch.cuda.get_device_properties(0).total_memory") == GIB
+    assert program("""
+        import pickle
+        try:
+            tensor(926)
+        except torch.OutOfMemoryError as error:
+            copy = pickle.loads(pickle.dumps(error))
+            facts = isinstance(copy, gpustream.OutOfMemoryError), copy.args == error.args
+            (text,) = error.args
+        facts
+    """) == (True, True)
+    assert program("text").startswith("CUDA out of memory.")
+    assert "job is limited to 1,024 MiB of GPU 0 (`gpustream limit job SIZE`)" in program("text")
 
-
-def hog(tenants, room_mib, gpu=0):
-    """Another process, whose limit leaves that much for one more tenant, and which uses none."""
-    process = tenants.python()
-    process(f"""
-        import os; os.environ.pop("GPUSTREAM_TENANT", None)
-        from gpustream import Runtime, Slice
-        from gpustream.host.cards import drivers_gpus
-        card = drivers_gpus()[{gpu}]
-        size = card.total_bytes - 2 * card.context_bytes - ({room_mib} << 20)
-        runtime = Runtime([Slice(size, gpu={gpu}, grow=True)], tenant="hog")
+    assert program("""
+        tensor(600)  # which stays in the cache until the room is needed
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            in_graph = tensor(400).zero_()
+        graph.replay()
+        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+            in_pool = tensor(400)
+        "job is limited" in refusal(lambda: tensor(400))
     """)
-    return process
+    eventually(lambda: 900 * MIB <= listed("used_bytes")["job"] <= GIB)
+    assert program.finish() == 0
+    eventually(lambda: listed() == {})
 
 
-def serving(tenants):
-    process = tenants.python()
-    process("""
-        import os; os.environ.pop("GPUSTREAM_TENANT", None)
-        from gpustream import Runtime, Slice
-        device = Runtime([Slice("64MiB", priority="high")], tenant="serve")[0]
-    """)
-    return process
-
-
-def test_a_program_that_forks_after_its_imports_is_capped_in_each_child():
-    with Tenants() as tenants:
-        program = tenants.run("--memory", "256MiB", "--name", "server")
-        codes = program("""
-            import importlib.util, os
-            assert importlib.util.find_spec("torch").loader.get_filename()
-            import torch
-            assert type(torch.__spec__.loader).__name__ == "SourceFileLoader"
-            def child(mib):
-                if (pid := os.fork()) == 0:
-                    try:
-                        torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
-                    except torch.OutOfMemoryError:
-                        os._exit(5)
-                    os._exit(0)
-                return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            child(256), child(258)
+def test_no_first_use_of_pytorch_goes_round_the_cap_in_a_forked_worker(job):
+    program = job("256MiB")
+    script = "def f(x):\n  return x.to('cuda').new_empty([1 << 30])\n"
+    for first_use in [
+        "tensor(1024)",
+        "torch.cuda.init(), torch.cuda.memory.caching_allocator_enable(False), tensor(1024)",
+        f"torch.jit.CompilationUnit({script!r}).f(torch.zeros(1, dtype=torch.uint8))",
+        "torch.ops.aten.empty.memory_format([1 << 30], device=torch.device('cuda'))",
+    ]:
+        code = program(f"""
+            if (child := os.fork()) == 0:
+                text = refusal(lambda: ({first_use})) or ""
+                os._exit(5 if "out of memory" in text else 1)
+            os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         """)
-        assert (codes, listed()) == ((0, 5), {})
-        program("held = torch.empty(256 << 20, dtype=torch.uint8, device='cuda')")
-        with pytest.raises(Failed, match="OutOfMemoryError"):
-            program("torch.empty(1, device='cuda')")
-        eventually(lambda: listed("used_bytes") == {"server": 256 * MIB})
-        assert (program.finish(), listed()) == (0, {})
+        assert code == 5, first_use
 
 
-@in_own_process
-def test_pytorch_sees_a_card_of_that_size_and_cannot_raise_its_fraction():
-    torch = under_run()
-    held = tensor(100)
-    assert torch.cuda.get_allocator_backend() == "native"
-    assert torch.cuda.get_device_properties(0).total_memory == GIB
-    assert torch.cuda.mem_get_info() == torch.accelerator.get_memory_info() == (924 * MIB, GIB)
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    with pytest.raises(torch.OutOfMemoryError):
-        tensor(926)
-    torch.cuda.set_per_process_memory_fraction(0.5)
-    assert torch.cuda.get_per_process_memory_fraction() == 0.5
-    assert tensor(412).nbytes + held.nbytes == GIB // 2
-    with pytest.raises(torch.OutOfMemoryError):
-        tensor(414)
-
-
-@in_own_process
-def test_graphs_pools_and_other_threads_are_under_the_cap():
-    from concurrent.futures import ThreadPoolExecutor
-
-    torch = under_run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        in_graph = tensor(400).zero_()
-    graph.replay()
-    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
-        in_pool = tensor(400)
-    with ThreadPoolExecutor() as threads, pytest.raises(torch.OutOfMemoryError):
-        threads.submit(tensor, 400).result()
-    del in_graph, in_pool, pool
-
-
-@in_own_process
-def test_a_tenant_that_does_not_fit_is_refused_at_first_use_and_may_try_again():
-    torch = under_run()
-    with Tenants() as tenants:
-        other = hog(tenants, room_mib=1023)
-        with pytest.raises(
-            gpustream.OutOfMemoryError, match=rf"hog \(id \w+, pid {other.pid}\)"
-        ) as e:
-            tensor(1)
-    assert isinstance(e.value, torch.OutOfMemoryError)
-    assert type(pickle.loads(pickle.dumps(e.value))) is type(e.value)
-    del e
-    if torch.cuda.device_count() > 1:
-        torch.cuda.set_device(0)
-    assert tensor(1024).nbytes == GIB
-
-
-@pytest.mark.skipif(not standin.ACTIVE, reason="needs three GPUs")
-@in_own_process
-def test_of_several_gpus_only_those_in_use_are_claimed():
-    os.environ["GPUSTREAM_SIM_GPUS"] = ";".join(
-        [os.environ["GPUSTREAM_SIM_GPUS"].split(";")[0]] * 3
-    )
-    torch = under_run()
-    with Tenants() as tenants:
-        hog(tenants, room_mib=0, gpu=0)
-        claimed = lambda: [t["gpu"][-1] for t in survey()["tenants"] if t["name"] == "job"]  # noqa: E731
-        torch.cuda.set_device(2)
-        assert claimed() == ["2"]
-        assert standin.simulator().live_handles()["context_retains"] == 1
-        with pytest.raises(gpustream.OutOfMemoryError, match="hog"):
-            tensor(1, "cuda:0")
-        with pytest.raises(torch.OutOfMemoryError):
-            tensor(1026, "cuda:1")
-        held = tensor(1024, "cuda:1")
-        eventually(lambda: sorted(claimed()) == ["1", "2"])
-    del held
-
-
-@in_own_process
-def test_limit_changes_a_running_program():
-    torch = under_run()
-    held = tensor(300)
-    tensor(600)  # which stays in PyTorch's cache
+@pytest.mark.parametrize("settings", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_pytorchs_other_allocators_are_capped(job, settings):
+    program = job(PYTORCH_CUDA_ALLOC_CONF=settings)
+    assert "job is limited" in program("held = tensor(600); refusal(lambda: tensor(600))")
+    program("del held; torch.cuda.synchronize()")
     limit.change_limit("job", "512MiB")
-    assert torch.cuda.memory_reserved() == held.nbytes
-    assert torch.cuda.get_device_properties(0).total_memory == 512 * MIB
-    with pytest.raises(torch.OutOfMemoryError):
-        tensor(214)
+    assert program("tensor(400).nbytes") == 400 * MIB
+
+
+@pytest.mark.skipif(not standin.ACTIVE, reason="what this process holds would keep out the hog")
+def test_a_job_that_does_not_fit_is_refused_at_first_use_and_may_try_again(job):
+    program, card = job(), drivers_gpus()[0]
+    room_bytes = card.total_bytes - 2 * card.context_bytes - 1023 * MIB
+    with Runtime([Slice(room_bytes, grow=True)], tenant="hog"):
+        for take in ("tensor", "array"):
+            assert program(f"""
+                try:
+                    {take}(1)
+                except gpustream.OutOfMemoryError as error:
+                    text = str(error)
+                "hog (id" in text
+            """)
+        assert listed().keys() == {"hog"}
+    assert program("tensor(1024).nbytes") == GIB
+
+
+def test_limit_empties_the_caches_of_a_running_program(job):
+    program = job()
+    program("held = tensor(300); tensor(400), array(300); None")
+    limit.change_limit("job", "512MiB")
+    assert program("torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[1]") == (
+        300 * MIB,
+        512 * MIB,
+    )
+    assert program("refusal(lambda: tensor(214))")
     with pytest.raises(gpustream.ConfigError, match="it holds 300 MiB"):
         limit.change_limit("job", "256MiB")
-    assert tensor(212).nbytes + held.nbytes == listed()["job"]
     limit.change_limit("job", "2GiB")
-    assert tensor(1748).nbytes + held.nbytes == listed()["job"]
+    assert program("tensor(1748).nbytes + held.nbytes") == listed()["job"]
 
 
-@pytest.mark.parametrize("first", ["cupy", "torch"])
-@in_own_process
-def test_cupy_and_pytorch_share_one_budget(first):
-    torch = under_run()
-    import cupy
+def test_libraries_and_processes_get_the_room_that_others_only_cache(job, tenants):
+    program = job()
+    for one, other in [("tensor", "array"), ("array", "tensor")]:
+        program(f"torch.cuda.empty_cache(); held = {one}(600)")
+        assert "job is limited" in program(f"refusal(lambda: {other}(430))")
+        assert program(f"del held; {other}(1000).nbytes") == 1000 * MIB
+    worker = tenants.python(env=program("dict(os.environ)"))
+    worker(PRELUDE)
+    for process in (worker, program, worker):
+        assert process("tensor(1000).nbytes") == 1000 * MIB
 
-    take = {"torch": tensor, "cupy": lambda mib: cupy.empty(mib * MIB, "uint8")}
-    refusal = {"torch": torch.OutOfMemoryError, "cupy": cupy.cuda.memory.OutOfMemoryError}
-    (second,) = take.keys() - {first}
-    assert take[first](1024).nbytes == GIB
-    for one, other in [(first, second), (second, first)]:
-        torch.cuda.empty_cache()  # or the tensor is cut from a larger segment, which it then keeps
-        held = take[one](600)
-        with pytest.raises(refusal[other]):
-            take[other](430)
-        assert take[other](400).nbytes == 400 * MIB
+
+def test_a_refusal_does_not_wait_for_the_library_that_is_asking(job):
+    program = job()
+    program("held = tensor(600)")
+    for take in ("tensor", "array"):
+        assert program(f"""
+            def seconds():
+                start = time.monotonic()
+                assert refusal(lambda: {take}(600))
+                return time.monotonic() - start
+            [time.sleep(0.1) or seconds() < 0.9 for _ in range(3)].count(True) >= 2
+        """)
+
+
+def test_cupy_keeps_its_own_pool_and_its_data(job):
+    program = job("256MiB")
+    assert program("""
+        import numpy
+        pool, data = cupy.get_default_memory_pool(), cupy.asarray(numpy.arange(1000))
+        held = array(200)
+        counted = pool.used_bytes() // MIB
         del held
-        assert take[other](1000).nbytes == 1000 * MIB
-        if standin.ACTIVE:
-            assert standin.simulator().live_handles().get("device_bytes", 0) <= GIB
+        pool.free_all_blocks()
+        data.get().tolist() == list(range(1000)), counted, cupy.cuda.Device().mem_info
+    """) == (True, 200, (254 * MIB, 256 * MIB))
+    for allocator in ("cupy.cuda.MemoryPool().malloc", "None", "cupy.cuda.malloc_managed"):
+        program(f"cupy.cuda.set_allocator({allocator})")
+        assert program("refusal(lambda: array(256)) is not None"), allocator
 
 
-@in_own_process
-def test_cupy_grows_again_when_another_thread_takes_the_room_and_collects_nothing():
-    under_run()
-    import cupy
-
-    from gpustream.host.libraries.cupy import _Heap
-
-    held, grow, main, full = [tensor(2)], _Heap._grow, threading.current_thread(), []
-
-    def grow_for_another(*args, **kwargs):
-        grow(*args, **kwargs)
-        if threading.current_thread() is main and len(held) < 5:
-            with ThreadPoolExecutor(1) as other:
-                held.append(other.submit(cupy.empty, 100 * MIB, "uint8").result())
-
-    _Heap._grow = grow_for_another
-    gc.disable()
-    gc.callbacks.append(lambda _phase, collection: full.append(collection))
-    assert cupy.empty(100 * MIB, "uint8").nbytes == 100 * MIB
-    assert (len(held), full) == (5, [])
+@pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs Numba")
+def test_numba_is_capped(job):
+    assert job("256MiB")("""
+        from numba import cuda
+        held = cuda.device_array(200 * MIB, "uint8")
+        text = refusal(lambda: cuda.device_array(200 * MIB, "uint8"))
+        "OUT_OF_MEMORY" in text, tuple(cuda.current_context().get_memory_info())
+    """) == (True, (56 * MIB, 256 * MIB))
 
 
-@in_own_process
-def test_cupy_keeps_its_cap_and_its_data():
-    under_run("256MiB")
-    import cupy
-    import numpy
-
-    cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)
-    with cupy.cuda.Stream(non_blocking=True):
-        data = cupy.asarray(numpy.arange(1000))
-        assert data.get().tolist() == list(range(1000))
-    assert cupy.cuda.runtime.memGetInfo() == (254 * MIB, 256 * MIB)
-    with pytest.raises(gpustream.OutOfMemoryError, match="job is limited to 256 MiB"):
-        cupy.empty(256 * MIB, "uint8")
-    limit.change_limit("job", "64MiB")
-    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
-        cupy.empty(64 * MIB, "uint8")
-    limit.change_limit("job", "1GiB")
-    assert (cupy.empty(0).size, cupy.empty(1000 * MIB, "uint8").nbytes) == (0, 1000 * MIB)
+@pytest.mark.skipif(not find_spec("torch_memory_saver"), reason="needs torch_memory_saver")
+def test_memory_that_is_paused_counts_no_longer(job):
+    program = job("512MiB")
+    program("""
+        from torch_memory_saver import torch_memory_saver as saver
+        saver.hook_mode = "torch"
+        with saver.region(tag="first"):
+            first = tensor(400)
+    """)
+    assert program("refusal(lambda: tensor(400))")
+    assert program("torch.cuda.synchronize(); saver.pause('first'); tensor(400).nbytes")
+    assert program("saver.resume('first'); torch.cuda.mem_get_info()[0]") <= 112 * MIB
 
 
-@in_own_process
-def test_cupy_keeps_its_cap_beside_a_runtime_and_warns_of_nothing():
-    under_run("512MiB")
-    import cupy
-
-    with gpustream.Runtime([gpustream.Slice("128MiB")]) as runtime, runtime[0].use("torch"):
-        warnings.simplefilter("error", RuntimeWarning)
-        cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)
-        with pytest.raises(gpustream.OutOfMemoryError, match="job is limited to 512 MiB"):
-            cupy.empty(600 * MIB, "uint8")
-
-
-@in_own_process
-def test_cupy_collects_garbage_only_where_that_may_help():
-    import gc
-
-    under_run("256MiB")
-    import cupy
-
-    generations = []
-    gc.disable()
-    cycle = [cupy.empty(200 * MIB, "uint8")]
-    cycle.append(cycle)
-    gc.collect(1)
-    gc.callbacks.append(
-        lambda phase, run: phase == "stop" and generations.append(run["generation"])
-    )
-    del cycle
-    kept = cupy.empty(200 * MIB, "uint8")
-    assert generations == [1, 2]
-    generations.clear()
-    for _ in range(5):
-        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="job is limited to 256 MiB"):
-            cupy.empty_like(kept)
-    assert generations.count(2) == 1
+def test_a_runtime_is_part_of_the_job(job):
+    assert job()("""
+        with gpustream.Runtime([gpustream.Slice("600MiB")]) as runtime:
+            with runtime[0].use("torch"):
+                inside = tensor(500)
+            outcomes = [tensor(424).nbytes // MIB, "job is limited" in refusal(lambda: tensor(426))]
+            del inside
+        outcomes + [tensor(1024).nbytes // MIB]
+    """) == [424, True, 1024]
 
 
-@in_own_process
-def test_a_runtime_with_install_is_part_of_the_budget():
-    torch = under_run()
-    from gpustream.interop.torch import install
-
-    install()
-    with gpustream.Runtime([gpustream.Slice("600MiB")]) as runtime:
-        with runtime[0].use("torch"):
-            inside = tensor(500)
-        assert tensor(424).nbytes == 424 * MIB
-        with pytest.raises(torch.OutOfMemoryError):
-            tensor(426)
-        del inside
-    assert tensor(1024).nbytes == GIB
-
-
-@in_own_process
-def test_a_reused_ray_worker_claims_between_tasks_only_what_is_worth_counting():
-    from gpustream.host import ray_worker
-
-    torch, worker = under_run(), ray_worker._Worker()
-
-    def begin_task(share):
-        ray_worker._terms_of_task = lambda: Terms("task", share=share)
-        worker.begin_task()
-        return torch.cuda.mem_get_info()[1] // MIB
-
-    quarter_mib = begin_task(0.25)
-    scrap = tensor(2)
-    with pytest.raises(torch.OutOfMemoryError):
-        tensor(quarter_mib)
-    tensor(1000)
-    worker.end_task()
-    assert (listed(), torch.cuda.memory_reserved()) == ({}, 20 * MIB)
-
-    assert begin_task(0.5) > 2 * quarter_mib
-    model = tensor(quarter_mib // 2 * 2 + 2)
-    worker.end_task()
-    assert listed() == {"idle ray worker": model.nbytes + 20 * MIB}
-    with pytest.raises(gpustream.ConfigError, match="it holds"):
-        begin_task(0.25)
-    del scrap
+def test_an_allocator_that_takes_pythons_lock_does_not_deadlock_with_limit(job):
+    program = job()
+    program.send("""
+        import ctypes
+        from cuda.bindings import driver
+        sizes = ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p
+        take = ctypes.CFUNCTYPE(ctypes.c_void_p, *sizes)(lambda n, *_: int(driver.cuMemAlloc(n)[1]))
+        give = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *sizes)(
+            lambda address, *_: driver.cuMemFree(address) and None
+        )
+        addresses = (ctypes.cast(each, ctypes.c_void_p).value for each in (take, give))
+        allocator = torch._C._cuda_customAllocator(*addresses)
+        held, end = tensor(300), time.monotonic() + 2
+        while time.monotonic() < end:
+            with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(allocator)):
+                weights = [tensor(10) for _ in range(20)]
+            del weights, pool
+    """)
+    eventually(lambda: listed("used_bytes").get("job", 0) >= 300 * MIB)
+    for _ in range(10):
+        with pytest.raises(gpustream.ConfigError, match="it holds"):
+            limit.change_limit("job", "256MiB")
+    program.receive()
 
 
-@in_own_process
-def test_a_setting_that_would_lift_the_cap_is_refused():
-    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    under_run()
-    with pytest.raises(gpustream.ConfigError, match="PYTORCH_NO_CUDA_MEMORY_CACHING"):
-        tensor(1)
+@pytest.mark.parametrize("priority", ["high", "low"])
+def test_export_compilation_and_graphs_work_in_a_paced_program(job, priority):
+    program = job("1GiB", "--priority", priority)
+    with Runtime([Slice("2MiB", priority="high")], tenant="serve") as (serve,), serve.urgent():
+        assert program("""
+            model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).cuda()
+            data, graphs = torch.ones(2, 8, device="cuda"), []
+            torch.export.export(model, (data,), strict=True)
+            compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+            compiled(data).sum().backward()
+            with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                model(data)
+            graph.replay()
+            len(graphs)
+        """) == 1
+        if priority == "low":
+            eventually(lambda: program("time.sleep(0.02); graph.replay()") or listed("paused_s")["job"])
+    assert program.finish() == 0
 
 
-def time_steps(torch):
-    """The seconds that a small model's forward and backward passes take."""
-    import time
-
-    def work(*_):
-        time.sleep(0.015)  # which earns a whole pause
-
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(inplace=True)).cuda()
-    for module in model.modules():
-        module.register_forward_pre_hook(work)
-    model[0].register_forward_hook(lambda _, __, output: output.register_hook(work) and None)
-    start = time.monotonic()
-    loss = model(torch.ones(2, 8, device="cuda")).sum()
-    loss.register_hook(work)
-    middle = time.monotonic()
-    loss.backward()
-    return middle - start, time.monotonic() - middle
-
-
-@in_own_process
-def test_a_low_program_gives_way_module_by_module():
-    torch = under_run(priority="low")
-    time_steps(torch)
-    with Tenants() as tenants:
-        serving(tenants)("device.urgent().__enter__()")
-        forward_s, backward_s = time_steps(torch)
-        assert forward_s >= 0.3
-        assert backward_s >= 0.2
-        layer, data = torch.nn.ReLU(), torch.ones(8, device="cuda")
+def test_a_server_that_replays_graphs_is_urgent_and_an_idle_one_is_not(job):
+    server = job("1GiB", "--priority", "high")
+    server("""
+        data, stop = torch.ones(1 << 26, device="cuda"), threading.Event()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            layer(data)
-        graph.replay()
+            data.add_(1)
+        def serve():
+            while not stop.is_set():
+                graph.replay(), torch.cuda.synchronize()
+        (thread := threading.Thread(target=serve)).start()
+    """)
+    with Runtime([Slice("2MiB")], tenant="batch") as (batch,):
+        eventually(lambda: batch.pace(max_wait_s=0.02, min_share=0) >= 0.02)
+        server("stop.set(), thread.join(); None")
+        assert batch.pace(max_wait_s=100, min_share=0) < 100
 
 
-@in_own_process
-def test_a_low_program_of_many_modules_keeps_its_share():
-    import time
-
-    torch = under_run(priority="low")
-    model = torch.nn.Sequential(*[torch.nn.ReLU() for _ in range(2000)])
-    data = torch.ones(8, device="cuda")
-    with Tenants() as tenants:
-        serving(tenants)("device.urgent().__enter__()")
-        start = time.monotonic()
-        model(data)
-        # A whole pause before each module would come to 200 s.
-        assert 0.1 <= time.monotonic() - start < 100
-
-
-@in_own_process
-def test_a_high_programs_forward_pass_is_urgent():
-    torch = under_run(priority="high")
-    torch.cuda.set_device(0)
-    with Tenants() as tenants:
-        batch = serving(tenants)
-        batch("runtime = None; del device; import gc; gc.collect()")
-        batch("device = Runtime([Slice('64MiB')], tenant='batch')[0]")
-
-        class Model(torch.nn.Module):
-            def forward(self, fails):
-                assert batch("device.pace(max_wait_s=0.2, min_share=0)") >= 0.2
-                if fails:
-                    raise KeyError
-
-        Model()(False)
-        assert batch("device.pace(max_wait_s=100, min_share=0)") < 100
-        with pytest.raises(KeyError):
-            Model()(True)
-        assert batch("device.pace(max_wait_s=100, min_share=0)") < 100
-
-
-@in_own_process
-def test_compilation_and_ddp_work_in_a_paced_program():
-    import warnings
-
-    torch = under_run(priority="low")
-    warnings.filterwarnings("error", ".*global hooks")
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).cuda()
-    data, graphs = torch.ones(2, 8, device="cuda"), []
-    with Tenants() as tenants:
-        serving(tenants)
-        compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
-        compiled(data).sum().backward()
-        compiled(data)
-        assert len(graphs) == 1
-
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-        with standin.scalars_read_as(None):
-            torch.nn.parallel.DistributedDataParallel(model)(data).sum().backward()
-        torch.distributed.destroy_process_group()
-    assert model[0].weight.grad.shape == (8, 8)
-
-
-@in_own_process
-def test_cupy_can_allocate_in_a_graph():
-    under_run("256MiB")
-    import cupy
-
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        source = cupy.zeros(100 * MIB, "uint8")
-        source.data.memset_async(7, source.nbytes, stream)
-        stream.begin_capture()
-        target = cupy.empty_like(source)
-        target.data.copy_from_device_async(source.data, source.nbytes, stream)
-        stream.end_capture().launch()
-        assert target[-16:].get().tolist() == [7] * 16
-        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
-            cupy.empty_like(source)
-
-
-@in_own_process
-def test_transformers_loads_a_model_under_a_small_cap(tmp_path):
-    torch = under_run("256MiB")
-    from transformers import GPT2Config, GPT2Model
-
-    GPT2Model(GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=100)).save_pretrained(tmp_path)
-    assert GPT2Model.from_pretrained(
-        tmp_path, device_map="auto", use_kernels=False
-    ).device == torch.device("cuda:0")
+def test_transformers_loads_a_model_under_a_small_cap(job, tmp_path):
+    assert job("256MiB")(f"""
+        from transformers import GPT2Config, GPT2Model
+        config = GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=100)
+        GPT2Model(config).save_pretrained({str(tmp_path)!r})
+        GPT2Model.from_pretrained({str(tmp_path)!r}, device_map="auto", use_kernels=False).device.type
+    """) == "cuda"
 
 
 @pytest.mark.skipif(standin.ACTIVE, reason="the stand-in has no IPC")
-@in_own_process
-def test_a_tensor_can_still_be_shared_with_another_process():
-    from torch.multiprocessing.reductions import reduce_tensor
-
-    under_run()
-    _, description = reduce_tensor(held := tensor(2))
-    assert any(isinstance(handle, bytes) and len(handle) >= 64 for handle in description)
-    del held
+def test_a_tensor_can_still_be_shared_with_another_process(job):
+    assert job()("""
+        from torch.multiprocessing.reductions import reduce_tensor
+        _, description = reduce_tensor(held := tensor(2))
+        any(isinstance(handle, bytes) and len(handle) >= 64 for handle in description)
+    """)

@@ -60,6 +60,17 @@ def cap_in_mib():
     with gpustream.Runtime() as runtime:
         return runtime[0].memory_limit_bytes >> 20, os.getpid()
 
+def take_at_the_driver(mib):
+    import ctypes
+    cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+    def call(name, version, *arguments):
+        found = ctypes.c_void_p()
+        cuda.cuGetProcAddress_v2(name.encode(), ctypes.byref(found), version, 0, None)
+        return ctypes.CFUNCTYPE(ctypes.c_int)(found.value)(*arguments)
+    call("cuInit", 2000, 0), call("cuDevicePrimaryCtxRetain", 7000, ctypes.byref(context), 0)
+    call("cuCtxSetCurrent", 4000, context)
+    return call("cuMemAlloc", 3020, ctypes.byref(address), ctypes.c_size_t(mib << 20))
+
 def top():
     return json.loads(command("top", "--ray", cluster.address, "--json")[1])
 

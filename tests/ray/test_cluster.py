@@ -102,6 +102,15 @@ def test_a_reused_worker_whose_gpu_changed_says_so(driver):
         driver("ray.util.remove_placement_group(group)")
 
 
+def test_memory_is_a_cap_apart_from_the_fraction_and_holds_at_the_driver(driver):
+    codes = driver("""
+        options = on("big", num_gpus=0.01) | {"runtime_env": gpustream.ray.runtime_env("30GiB")}
+        task = ray.remote(max_calls=1)(lambda: list(map(take_at_the_driver, [31 << 10, 30 << 10])))
+        ray.get(task.options(**options).remote())
+    """)
+    assert codes == [2, 0]
+
+
 def test_a_whole_job_is_capped(driver):
     job = """if True:
         import sys, ray, gpustream.ray

@@ -52,7 +52,11 @@ void CheckStartUp(CUresult code, const char* call) {
 
 template <typename Function>
 Function FindSymbol(void* library, const char* name) {
-  return reinterpret_cast<Function>(dlsym(library, name));
+  // Under `gpustream run` a Runtime counts against the job by its devices' limits. So it goes round
+  // the preloaded library, which would count its pages again and hide the size of the card.
+  static const auto unwrapped =
+      reinterpret_cast<decltype(&dlsym)>(dlsym(RTLD_DEFAULT, "gpustream_unwrapped_dlsym"));
+  return reinterpret_cast<Function>((unwrapped != nullptr ? unwrapped : dlsym)(library, name));
 }
 
 void* OpenLibrary(const std::string& name) {

@@ -2,21 +2,9 @@
 
 #include <array>
 
+#include "sharing/uuid_text.hpp"
+
 namespace gpustream {
-namespace {
-
-std::string UuidText(const CUuuid& uuid) {
-  constexpr const char* kDigits = "0123456789abcdef";
-  std::string text;
-  for (std::size_t i = 0; i < sizeof uuid.bytes; ++i) {
-    if (i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-    const auto byte = static_cast<unsigned char>(uuid.bytes[i]);
-    text += {kDigits[byte / 16], kDigits[byte % 16]};
-  }
-  return text;
-}
-
-}  // namespace
 
 int ReadAttribute(const Driver& driver, CUdevice device, CUdevice_attribute attribute) {
   int value = 0;
@@ -45,7 +33,7 @@ GpuInfo DescribeGpu(const Driver& driver, int ordinal) {
   gpu.name = name.data();
   CUuuid uuid{};
   driver.DeviceGetUuid(&uuid, gpu.device);
-  gpu.uuid = UuidText(uuid);
+  gpu.uuid = UuidText(uuid.bytes);
   driver.DeviceTotalMem(&gpu.total_bytes, gpu.device);
   gpu.sm_count = ReadAttribute(driver, gpu.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   gpu.major = ReadAttribute(driver, gpu.device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);

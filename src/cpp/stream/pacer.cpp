@@ -1,5 +1,7 @@
 #include "stream/pacer.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <thread>
 #include <utility>
@@ -44,25 +46,12 @@ bool PacerGroup::HasWorkMoreUrgentThan(int priority) {
 }
 
 Pacer::Turn::Turn(Pacer& pacer, TimeShare& share, std::size_t depth, PauseLimits limits)
-    : pacer_(pacer), share_(share), limits_(limits), unfinished_(pacer.EndStep(depth)) {}
+    : pacer_(pacer), pause_(share, limits), unfinished_(pacer.EndStep(depth)) {}
 
 bool Pacer::Turn::HasCome(nanoseconds now) {
-  const nanoseconds allowed = share_.Book(now, is_held_, limits_);
-  // Room first: urgent work that arrives during that wait must still be seen.
-  if (!deadline_ && !AreDone(unfinished_.for_room)) return false;
-  if (now >= deadline_.value_or(now + limits_.max_wait)) return true;
-  if (!pacer_.MustGiveWay()) {
-    share_.NoteQuiet();
-    return true;
-  }
-  if (!deadline_) {
-    if (allowed <= ShortestPause(limits_)) return true;
-    deadline_ = now + limits_.max_wait;
-  }
-  // While its own steps are on the GPU the job is running, though its thread waits here.
-  is_held_ = AreDone(unfinished_.all);
-  if (is_held_) deadline_ = std::min(*deadline_, now + allowed);
-  return now >= *deadline_;
+  return pause_.IsOver(
+      now, [&] { return AreDone(unfinished_.for_room); }, [&] { return pacer_.MustGiveWay(); },
+      [&] { return AreDone(unfinished_.all); });
 }
 
 Pacer::Pacer(std::shared_ptr<PacerGroup> group, std::weak_ptr<StreamSet> streams,
@@ -80,6 +69,11 @@ bool Pacer::MustGiveWay() {
 }
 
 nanoseconds Pacer::Pace(std::size_t depth, PauseLimits limits) {
+  // Under `gpustream run` the launches would be held too, and each kind of pause would count the
+  // other as time in which the job ran. The job would then lose its share.
+  static const auto pace_no_launches =
+      reinterpret_cast<void (*)()>(dlsym(RTLD_DEFAULT, "gpustream_pace_no_launches"));
+  if (pace_no_launches != nullptr) pace_no_launches();
   Turn turn(*this, share_, depth, limits);
   const nanoseconds start = Now();
   nanoseconds now = start;

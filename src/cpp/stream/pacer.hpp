@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "stream/stream_set.hpp"
-#include "stream/time_share.hpp"
+#include "sharing/time_share.hpp"
 #include "stream/urgency_board.hpp"
 
 namespace gpustream {
@@ -39,24 +39,20 @@ class Pacer {
     Ends all;
   };
 
-  // The wait between two steps, for a caller with a loop and a clock of its own.
+  // A Pause of this pacer's device.
   class Turn {
    public:
-    // The work that is queued now ends a step. All turns that are booked in `share` use one clock.
+    // The work that is queued now ends a step.
     Turn(Pacer& pacer, TimeShare& share, std::size_t depth, PauseLimits limits);
 
     // Whether the next step may be queued. Never blocks.
     bool HasCome(std::chrono::nanoseconds now);
-    // When it stops giving way, once it has begun to.
-    std::optional<std::chrono::nanoseconds> deadline() const noexcept { return deadline_; }
+    auto deadline() const noexcept { return pause_.deadline(); }
 
    private:
     Pacer& pacer_;
-    TimeShare& share_;
-    PauseLimits limits_;
+    Pause pause_;
     StepEnds unfinished_;
-    bool is_held_ = false;
-    std::optional<std::chrono::nanoseconds> deadline_;
   };
 
   Pacer(std::shared_ptr<PacerGroup> group, std::weak_ptr<StreamSet> streams, int priority) noexcept;

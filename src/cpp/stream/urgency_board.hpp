@@ -1,13 +1,4 @@
-// Urgency between the processes on one GPU.
-//
-// It is shown by read locks on bytes of the ledger's folder, which need no room on the disk and go
-// when their process dies. The byte for a rank is
-//
-//   card << 39 | period << 4 | rank
-//
-// where the period counts half seconds of the wall clock. A reader looks at the present period and
-// the one before, and a thread moves the lock along, so a stopped process is ignored within a
-// second. Period 0 says only that a member of that rank exists. Other releases rely on this layout.
+// The urgent sections of a process's devices on one GPU, shown to other processes.
 #pragma once
 
 #include <condition_variable>
@@ -18,8 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "sharing/urgency_locks.hpp"
 #include "stream/event.hpp"
-#include "stream/unshared_file.hpp"
 
 namespace gpustream {
 
@@ -27,10 +18,8 @@ namespace gpustream {
 class UrgencyBoard {
  public:
   using Ends = std::vector<std::shared_ptr<GpuEvent>>;
-  static constexpr int kRanks = 16;  // lower is more urgent
 
-  // `card` is 24 bits that all processes derive from the GPU's UUID. It shows and sees nothing
-  // until it has a folder.
+  // `card` is as UrgencyLocks takes it. It shows and sees nothing until it has a folder.
   static std::shared_ptr<UrgencyBoard> Open(std::uint32_t card);
   ~UrgencyBoard() { Close(); }
   void MoveTo(int folder);
@@ -54,22 +43,17 @@ class UrgencyBoard {
     Ends unfinished = {};
   };
 
-  explicit UrgencyBoard(std::uint32_t card) noexcept : card_(card) {}
+  explicit UrgencyBoard(std::uint32_t card) noexcept : locks_(card) {}
 
   // With the mutex held.
   void Show();
-  void SetLocks(short type, std::uint64_t period, unsigned ranks) const;
-  bool IsLockedAbove(std::uint64_t period, int rank) const;
 
   void Watch();
 
-  std::uint64_t card_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::unique_ptr<UnsharedFile> folder_;
+  UrgencyLocks locks_;
   std::deque<Member> members_;
-  unsigned shown_ranks_ = 0;  // a bit each
-  std::uint64_t shown_period_ = 0;
   bool polling_ = false;
   bool closed_ = false;
   std::thread watcher_;

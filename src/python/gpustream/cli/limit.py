@@ -24,8 +24,9 @@ def command(
     from gpustream.host.survey import describe_tenant
 
     record = change_limit(tenant, size)
+    rows = describe_tenant(record)
     if as_json:
-        output.print_json({"tenants": describe_tenant(record)})
+        output.print_json({"tenants": rows})
         return
-    limits = " and ".join(dict.fromkeys(format_size(held.limit_bytes) for held in record.holdings))
+    limits = " and ".join(dict.fromkeys(format_size(row["limit_bytes"]) for row in rows))
     output.print_text(f"{visible(record.name)} (pid {record.pid}) is now limited to {limits}.")

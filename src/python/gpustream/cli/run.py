@@ -1,4 +1,4 @@
-"""`gpustream run`: an unchanged Python program under a memory cap."""
+"""`gpustream run`: an unchanged program under a memory cap."""
 
 from __future__ import annotations
 
@@ -19,14 +19,13 @@ class Command(TyperCommand):
 
 
 def command(**given: Any) -> None:
-    """Run a Python program with a cap on its GPU memory, as a tenant of this host.
+    """Run any program with a cap on its GPU memory, as a job of this host.
 
-    PyTorch, CuPy, TensorFlow, JAX and gpustream's own Runtimes share the cap. Each Python child
-    process that uses a GPU is a tenant of its own, with the same limit: four workers can take four
-    times SIZE. A tenant for which the card has no room gets an OutOfMemoryError at its first use of
-    the GPU. It is for programs that cooperate, and is no security boundary.
+    The command and all its children share the cap, and see it as the size of the card. A job for
+    which the card has no room is refused at its first allocation, unless it queues with --wait. It
+    is for programs that cooperate, and is no security boundary.
 
-    This process becomes COMMAND, so signals reach it and the exit code is its own.
+    Signals reach COMMAND, and the exit code is its own.
     """
     start(**given)
 
@@ -36,8 +35,9 @@ def _parameters() -> Iterator[Parameter]:
     program = typer.Argument(metavar="COMMAND", help="The program, and its arguments.")
     yield Parameter("arguments", Parameter.KEYWORD_ONLY, default=program, annotation=list[str])
     for name, option in OPTIONS.items():
-        declared = typer.Option(option.default, metavar=option.metavar, help=option.help)
-        yield Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=str)
+        flag, kind = "--" + name.replace("_", "-"), str if option.metavar else bool
+        declared = typer.Option(option.default, flag, metavar=option.metavar, help=option.help)
+        yield Parameter(name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind)
 
 
 vars(command)["__signature__"] = Signature(list(_parameters()))

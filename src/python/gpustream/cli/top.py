@@ -96,11 +96,20 @@ def _print_host(host: _Report) -> None:
         headers = ("GPU", "NAME", "TOTAL", "PROMISED", "USED")
         output.print_table(headers, map(_gpu_cells, host["gpus"]))
         output.print_text()
+    for gpu in host["gpus"]:
+        if (excess_bytes := gpu["promised_bytes"] - gpu["total_bytes"]) > 0:
+            output.print_wrapped(
+                f"warning: {_short(gpu['gpu'])} is promised {format_size(excess_bytes)} more than "
+                "it has, as after the ledger was removed. Lower a tenant with `gpustream limit`."
+            )
     if host["tenants"]:
-        columns = ("ID", "NAME", "PID", "GPU", "PRIORITY", "LIMIT", "USED", "RESERVED")
-        output.print_table(columns, map(_tenant_cells, host["tenants"]))
+        _print_tenants(host["tenants"])
     else:
         output.print_text(f"No tenants in {visible(host['ledger'])}.")
+    if host.get("waiting"):  # a node of a cluster may have an older release
+        output.print_text("\nWaiting for room, first in line first:")
+        queue = [(*_names(job), _size(job["reserve_bytes"])) for job in host["waiting"]]
+        output.print_table(("ID", "NAME", "PID", "GPU", "WANTS"), queue)
     if host["outside"]:
         output.print_text("\nOutside the ledger, with no cap:")
         rows = [(p["pid"], _short(p["gpu"]), _size(p["used_bytes"])) for p in host["outside"]]
@@ -117,10 +126,27 @@ def _gpu_cells(gpu: _Report) -> Sequence[object]:
     return _short(gpu["gpu"]), name, *sizes
 
 
-def _tenant_cells(tenant: _Report) -> Sequence[object]:
-    sizes = (_size(tenant[key]) for key in ("limit_bytes", "used_bytes", "reserved_bytes"))
-    name, priority = excerpt(tenant["name"], 100), excerpt(tenant["priority"], 10)
-    return tenant["id"], name, tenant["pid"], _short(tenant["gpu"]), priority, *sizes
+def _print_tenants(tenants: Sequence[_Report]) -> None:
+    """A column that would say nothing is left out."""
+    columns = {"LIMIT": "limit_bytes", "USED": "used_bytes", "RESERVED": "reserved_bytes"}
+    if any(each.get("reserve_bytes", 0) != each["limit_bytes"] for each in tenants):
+        columns["GUARANTEED"] = "reserve_bytes"
+    for key in ("peak_bytes", "uncounted_bytes", "swapped_bytes", "paused_s"):
+        if any(each.get(key) for each in tenants):
+            columns[key.partition("_")[0].upper()] = key
+
+    def cells(tenant: _Report) -> Sequence[object]:
+        figures = (
+            f"{tenant.get(key, 0):.1f} s" if key == "paused_s" else _size(tenant.get(key))
+            for key in columns.values()
+        )
+        return *_names(tenant), excerpt(tenant["priority"], 10), *figures
+
+    output.print_table(("ID", "NAME", "PID", "GPU", "PRIORITY", *columns), map(cells, tenants))
+
+
+def _names(tenant: _Report) -> Sequence[object]:
+    return tenant["id"], excerpt(tenant["name"], 100), tenant["pid"], _short(tenant["gpu"])
 
 
 def _short(uuid: str) -> str:

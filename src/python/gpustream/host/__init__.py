@@ -1,1 +1,1 @@
-"""Sharing a GPU between processes: the ledger of tenants, and the launcher that makes one."""
+"""Sharing a GPU between processes: the ledger of tenants, and the jobs of `gpustream run`."""

@@ -1,11 +1,14 @@
-"""Putting a process's GPU libraries under its budget, as each is imported.
+"""The start of each Python in a job: it hands libraries to `libraries` as they are imported.
 
-This runs as Python starts, in every process under `gpustream run`, so it imports next to nothing.
+The cap needs none of this. It runs before the program does, so it imports next to nothing.
 """
 
 from __future__ import annotations
 
+import os
 import sys
+
+from gpustream.host.preload import FILE_NAME, with_preload
 
 TYPE_CHECKING = False  # spares the cost of importing typing
 if TYPE_CHECKING:
@@ -14,35 +17,29 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-VARIABLE = "GPUSTREAM_TENANT"
-
-# The module to wait for, and the function in host/libraries that is given it.
-_CAPS = {
-    "torch": ("torch", "cap"),
-    "cupy": ("cupy", "cap"),
-    "tensorflow.python.eager.context": ("tensorflow", "cap_eager"),
-    "tensorflow.python.client.session": ("tensorflow", "cap_sessions"),
-    "jax._src.xla_bridge": ("jax", "cap"),
+# The module to wait for, and the function in `libraries` that is given it.
+_ADAPTERS = {
+    "torch": "adapt_torch",
+    "cupy": "adapt_cupy",
+    "tensorflow.python.framework.errors_impl": "adapt_tensorflow",
+    "jax._src.xla_bridge": "adapt_jax",
+    "transformers.modeling_utils": "adapt_transformers",
 }
-_armed = False
 
 
 def arm() -> None:
     """A second call does nothing."""
-    global _armed
-    if _armed:
-        return
-    _armed = True
-    sys.meta_path.insert(0, _Finder())
-    for name in [name for name in _CAPS if sys.modules.get(name) is not None]:
-        _cap(name)
+    if FILE_NAME not in os.environ.get("LD_PRELOAD", ""):
+        _start_again()
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
 
 
-def _cap(name: str) -> None:
-    from importlib import import_module
-
-    library, function = _CAPS[name]
-    getattr(import_module(f"gpustream.host.libraries.{library}"), function)(sys.modules[name])
+def _start_again() -> None:
+    """For a Ray worker, and for a program whose script has set LD_PRELOAD to something else."""
+    if sys.orig_argv and os.path.samefile("/proc/self/exe", sys.executable):  # noqa: PTH121
+        os.execve(sys.executable, sys.orig_argv, with_preload(os.environ))
+    print(f"gpustream: this program has no cap: LD_PRELOAD lacks {FILE_NAME}", file=sys.stderr)
 
 
 class _Finder:
@@ -52,7 +49,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _CAPS or name in self._asking or name in sys.modules:
+        if name not in _ADAPTERS or name in self._asking or name in sys.modules:
             return None
         from importlib.util import find_spec
 
@@ -80,4 +77,6 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        _cap(self._spec.name)
+        from gpustream.host import libraries
+
+        libraries.adapt(_ADAPTERS[self._spec.name], module)

@@ -39,6 +39,9 @@ class Entry:
         if found.st_mode & 0o777 != _MODE:
             os.fchmod(file, _MODE)
 
+    def descriptors(self) -> list[int]:
+        return [] if self._file is None else [self._file.fileno()]
+
     def read_request(self) -> Request | None:
         if self._file is None or not is_locked(self._file.fileno(), REQUEST_BYTE):
             return None

@@ -19,13 +19,13 @@ from typing import NamedTuple
 
 from gpustream._util.wording import visible
 from gpustream.errors import InputError
+from gpustream.host.ledger_path import default_path, ledger_path
 from gpustream.host.records import RECORD_BYTES, Record
 from gpustream.runtime.core import core
 
 if sys.platform == "linux":
     import fcntl
 
-VARIABLE = "GPUSTREAM_LEDGER"
 #: The longest that anyone waits for another tenant, which may be stopped.
 PATIENCE_S = 1.0
 LIFE_BYTE, REQUEST_BYTE = 0, 1
@@ -46,7 +46,7 @@ class Ledger:
 
     def __init__(self, path: str, *, create: bool = False) -> None:
         self.path = path
-        private = path == _default_path()
+        private = path == default_path()
         if create:
             with contextlib.suppress(FileExistsError):
                 os.makedirs(path, 0o700)  # noqa: PTH103
@@ -143,10 +143,6 @@ class Ledger:
                 yield match[1], file.fileno()
 
 
-def ledger_path() -> str:
-    return os.path.abspath(os.environ.get(VARIABLE) or _default_path())  # noqa: PTH100
-
-
 def file_name(tenant_id: str) -> str:
     return f"{tenant_id}.tenant"
 
@@ -192,9 +188,3 @@ def is_locked(file: int, byte: int) -> bool:
     """Whether another has a write lock, which only those who may write the file can take."""
     query = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0)
     return bool(_FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
-
-
-def _default_path() -> str:
-    # Not from TMPDIR or XDG_RUNTIME_DIR, which differ between one user's shells and services.
-    parent = "/dev/shm" if os.path.isdir("/dev/shm") else "/tmp"  # noqa: PTH112
-    return f"{parent}/gpustream-{os.geteuid()}"

@@ -69,6 +69,6 @@ def _ask(ledger: Ledger, tenant_id: str, request: Request) -> Record:
         os.pwrite(file, bytes(REQUEST_BYTES), RECORD_BYTES)
     raise ConfigError(
         f"tenant {tenant_id} did not answer within {TIMEOUT_S:g} s, and the request is withdrawn. "
-        "It is stopped, or in a call that keeps Python's lock, or waiting for its GPU work in "
-        "order to free memory. Only in the last case may the limit still change."
+        "A Runtime may be stopped, or in a call that keeps Python's lock, and a job's keeper may "
+        "have been killed. The limit may still change only if it is waiting to free memory."
     )

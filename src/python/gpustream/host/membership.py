@@ -1,7 +1,8 @@
-"""A Runtime as a tenant: one of its own, or a part of the one that its process is."""
+"""A Runtime as a tenant: one of its own, or a part of the job that its process is in."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -9,46 +10,45 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpustream._util.sizes import MIB, parse_size
+from gpustream._util.sizes import parse_size
 from gpustream._util.wording import counted
-from gpustream.errors import ConfigError
-from gpustream.host.arming import VARIABLE
-from gpustream.host.budget import Part, the_budget
+from gpustream.errors import ClosedError, ConfigError
 from gpustream.host.cards import Gpu
-from gpustream.host.tenant import RANKS, Tenant
-from gpustream.host.terms import check_name
+from gpustream.host.part import JobPart
+from gpustream.host.preload import VARIABLE
+from gpustream.host.records import Usage
+from gpustream.host.tenant import Tenant
+from gpustream.host.terms import PAGE_BYTES, RANKS, check_name
 from gpustream.loading import plan
 from gpustream.planning import GpuDescription, Plan, Slice
 from gpustream.runtime.core import core
 from gpustream.runtime.device import VirtualDevice, resizing, resources_of, set_limits
 
 if TYPE_CHECKING:
-    from gpustream._core import Driver
+    from gpustream._core import Context, Driver
 
-_PAGE_BYTES = 2 * MIB
 # The threads that wait for the memory of Runtimes whose close() did not.
 _departures: weakref.WeakKeyDictionary[threading.Thread, Driver] = weakref.WeakKeyDictionary()
+# In a job, the closed Runtimes whose buffers still count.
+_closed: weakref.WeakSet[Membership] = weakref.WeakSet()
 
 
-class Membership(Part):
+class Membership:
     """It keeps no device alive, so a Runtime that is dropped leaves as one that is closed does."""
 
-    resizable = True
-    advice = (
-        ". A Runtime holds its devices' whole limits, used or not, until the program lowers them "
-        "with set_memory_limits()"
-    )
-
     def __init__(self, name: str | None, driver: Driver) -> None:
-        super().__init__("a Runtime")
         if name is not None:
             check_name(name)
         for departure, its_driver in list(_departures.items()):
             if its_driver is driver:  # or it would be refused for its own forerunner's sake
                 departure.join()
+        for closed in list(_closed):
+            closed.tick()
         self._driver = driver
-        self._budget = the_budget() if os.environ.get(VARIABLE) else None
+        self._is_in_job = bool(os.environ.get(VARIABLE))
         self._pid = os.getpid()
+        # Those that were opened to read the free memory, until the Runtime has its own.
+        self._contexts: dict[int, Context] = {}
         self._gpus: dict[int, Gpu] = {}
         self._devices: list[weakref.ref[VirtualDevice]] = []
         self._memories: list[tuple[int, weakref.ref[core.Memory]]] = []
@@ -60,18 +60,15 @@ class Membership(Part):
         self._has_left = False
         self._is_departing = False
         # Last, since its thread calls back.
-        self._tenant = self._budget.tenant if self._budget else Tenant(name or "", "normal", self)
+        self._tenant = JobPart(self) if self._is_in_job else Tenant(name or "", "normal", self)
 
     def default_config(self, gpus: Sequence[GpuDescription]) -> list[Slice] | None:
         """As with no config, a growing device a GPU, but no larger than there is room for."""
         slices = []
         for device in plan(None, gpus).devices:
             gpu = Gpu.described(device.gpu, gpus[device.gpu])
-            if self._budget is not None:
-                room_bytes = self._budget.room(gpu)
-            else:
-                room_bytes = gpu.room_beside(self._tenant.others())
-            limit_bytes = max(min(device.memory_limit_bytes or 0, room_bytes), _PAGE_BYTES)
+            room_bytes = self._tenant.room(gpu, self._read_free)
+            limit_bytes = max(min(device.memory_limit_bytes or 0, room_bytes), PAGE_BYTES)
             slices.append(Slice(limit_bytes, gpu=device.gpu, grow=True))
         return slices or None
 
@@ -88,10 +85,11 @@ class Membership(Part):
         """Begin to report the open devices' memory, and to pace with other tenants."""
         self._devices = [weakref.ref(device) for device in devices]
         self._memories = [(d.gpu, weakref.ref(resources_of(d).memory)) for d in devices]
+        self._contexts.clear()
         ranks = [self._rank(*pair) for pair in zip(devices, priorities, strict=True)]
         for device, rank in zip(devices, ranks, strict=True):
             self._tenant.board(self._gpus[device.gpu]).add(resources_of(device).pacer, rank)
-        if self._budget is None and ranks:
+        if not self._is_in_job and ranks:
             first = min(ranks) - RANKS["normal"]
             self._tenant.priority = "high" if first < 0 else "low" if first > 0 else "normal"
             self._tenant.claim({})
@@ -117,11 +115,13 @@ class Membership(Part):
     def settle(self) -> None:
         """Pages that a shrink has left on the card stay claimed until they have gone."""
         with self._accounting:
-            needed = self._promised()
+            needed = Counter[int]() if self._has_left else self._promised()
             for ordinal, stats in self._peek():
-                needed[ordinal] += stats["surplus_bytes"]
-            if self._claims - needed and not self._has_left:
+                needed[ordinal] += stats["surplus_bytes"] + stats["reserved_bytes"] * self._has_left
+            if self._claims - needed:
                 self._claim(self._claims & needed)
+            if self._has_left and not self._claims:
+                self._tenant.leave()
 
     def resize(self, size: str) -> None:
         if not (devices := self._open_devices()):
@@ -134,9 +134,27 @@ class Membership(Part):
         with resizing(devices):
             self.set_limits({d: parse_size(size, self._gpus[d.gpu].total_bytes) for d in devices})
 
-    def measure(self) -> dict[Gpu, tuple[int, int]]:
-        self.settle()
-        return {gpu: self.usage(gpu, 0) for gpu in self._gpus.values()}
+    def tick(self) -> None:
+        if os.getpid() == self._pid:
+            core.run_deferred()
+            self.settle()
+
+    def measure(self) -> dict[Gpu, Usage]:
+        usage = {}
+        for ordinal, gpu in self._gpus.items():
+            sums = Counter[str]()
+            for each, stats in self._peek():
+                sums.update(stats if each == ordinal else {})
+            devices = [device for device in self._open_devices() if device.gpu == ordinal]
+            usage[gpu] = Usage(
+                used_bytes=sums["in_use_bytes"],
+                reserved_bytes=sums["reserved_bytes"] + sums["surplus_bytes"],
+                peak_bytes=sums["peak_reserved_bytes"],
+                paused_ms=int(sum(_waited_s(device) for device in devices) * 1000),
+                swapped_bytes=sums["swapped_bytes"],
+                swap_outs=sums["swap_outs"],
+            )
+        return usage
 
     def leave(self) -> None:
         if not self._is_departing:
@@ -157,24 +175,26 @@ class Membership(Part):
 
     def _leave_now(self) -> None:
         self._has_left = True
-        if self._budget is None:
+        self._contexts.clear()
+        if not self._is_in_job:
             self._tenant.leave()
         elif os.getpid() == self._pid:
-            for gpu in self._gpus.values():
-                self._budget.try_shrink(self, gpu)
+            _closed.add(self)
+            # This may be a finalizer, which must not wait. The next tick then settles.
+            if self._accounting.acquire(blocking=False):
+                try:
+                    self.settle()
+                finally:
+                    self._accounting.release()
+
+    def _read_free(self, gpu: Gpu) -> int:
+        context = self._driver.open_gpu(gpu.ordinal)
+        if not self._devices:
+            self._contexts[gpu.ordinal] = context
+        return context.read_free_bytes()
 
     def _open_devices(self) -> list[VirtualDevice]:
         return [device for each in self._devices if (device := each()) is not None]
-
-    def usage(self, gpu: Gpu, assigned_bytes: int) -> tuple[int, int]:
-        core.run_deferred()
-        stats = [stats for ordinal, stats in self._peek() if ordinal == gpu.ordinal]
-        held_bytes = sum(s["reserved_bytes"] + s["surplus_bytes"] for s in stats)
-        return sum(s["in_use_bytes"] for s in stats), held_bytes
-
-    def shrink(self, gpu: Gpu, assigned_bytes: int) -> int:
-        """Buffers may outlive their Runtime."""
-        return self.usage(gpu, assigned_bytes)[1] if self._has_left else assigned_bytes
 
     def _peek(self) -> list[tuple[int, dict[str, int]]]:
         return [(gpu, memory.peek_stats()) for gpu, each in self._memories if (memory := each())]
@@ -187,17 +207,21 @@ class Membership(Part):
 
     def _claim(self, claims: Counter[int]) -> None:
         sums = {gpu: claims[ordinal] for ordinal, gpu in self._gpus.items()}
-        with self._budget.assigning(self, sums) if self._budget else self._tenant.changing(sums):
-            self._claims = claims
-        if self._has_left:  # meanwhile
-            self._leave_now()
+        self._tenant.claim(sums, self._read_free)
+        self._claims = claims
 
     def _rank(self, device: VirtualDevice, written: int | str) -> int:
         """By what was written: a default that moved up beside "low" outranks no other tenant."""
-        if self._budget is not None and self._budget.terms.priority != "normal":
-            return RANKS[self._budget.terms.priority]
+        if self._is_in_job and self._tenant.priority != "normal":
+            return RANKS[self._tenant.priority]
         if isinstance(written, str):
             return RANKS[written]
         if 0 > written == resources_of(device).card.description.priority_range[0]:
             return RANKS["high"]
         return max(RANKS["high"], RANKS["normal"] + written)
+
+
+def _waited_s(device: VirtualDevice) -> float:
+    with contextlib.suppress(ClosedError):
+        return resources_of(device).pacer.waited_s
+    return 0

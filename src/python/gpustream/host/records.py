@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpustream._util.sizes import MAX_SIZE_BYTES
 
@@ -22,6 +22,20 @@ _TYPES = {"str": str, "int": int, "bool": bool}
 _Flat = TypeVar("_Flat", "Holding", "Record", "Request")
 
 
+class Usage(NamedTuple):
+    """The fields of a Holding that its tenant measures."""
+
+    used_bytes: int = 0
+    reserved_bytes: int = 0
+    cap_bytes: int = 0
+    reserve_bytes: int = 0
+    processes: int = 1
+    peak_bytes: int = 0
+    paused_ms: int = 0
+    swapped_bytes: int = 0
+    swap_outs: int = 0
+
+
 @dataclass(frozen=True)
 class Holding:
     """A tenant's part of one GPU."""
@@ -30,11 +44,22 @@ class Holding:
     gpu: str
     total_bytes: int
     context_bytes: int
+    #: What no other tenant may take, beside one context.
     limit_bytes: int
     used_bytes: int
     #: What it has taken from the driver: `used_bytes`, and its caches.
     reserved_bytes: int
     simulated: bool
+    # A release may have left the rest out.
+    #: A job's `--memory` and `--reserve`. A cap of 0 means that `limit_bytes` is both.
+    cap_bytes: int = 0
+    reserve_bytes: int = 0
+    #: How many of its processes have a context.
+    processes: int = 1
+    peak_bytes: int = 0
+    paused_ms: int = 0
+    swapped_bytes: int = 0
+    swap_outs: int = 0
 
     @property
     def promised_bytes(self) -> int:
@@ -51,6 +76,10 @@ class Record:
     answered: str = ""
     refusal: str = ""
     holdings: tuple[Holding, ...] = ()
+    #: The processes that use a GPU.
+    pids: tuple[int, ...] = ()
+    #: When it began to wait for room, by the wall clock, or 0 if it is not waiting.
+    queued_ms: int = 0
 
     def encode(self) -> bytes:
         brief = dataclasses.replace(self, refusal=self.refusal[:_MAX_TEXT_CHARACTERS])
@@ -62,7 +91,11 @@ class Record:
         fields = _decode(data)
         if not isinstance(holdings := fields.get("holdings"), list):
             raise ValueError("it lists no holdings")
-        return _build(cls, fields, holdings=tuple(_build(Holding, each) for each in holdings))
+        pids = fields.get("pids", [fields.get("pid")])
+        if not isinstance(pids, list) or any(type(pid) is not int for pid in pids):
+            raise ValueError("its pids are not a list of numbers")
+        built = tuple(_build(Holding, each) for each in holdings)
+        return _build(cls, fields, holdings=built, pids=tuple(pids))
 
 
 @dataclass(frozen=True)
@@ -100,7 +133,7 @@ def _build(kind: type[_Flat], fields: Any, **nested: Any) -> _Flat:
     for field in dataclasses.fields(kind):
         if field.name in nested:
             continue
-        value: Any = fields.get(field.name) if isinstance(fields, dict) else None
+        value: Any = fields.get(field.name, field.default) if isinstance(fields, dict) else None
         if type(value) is not _TYPES[str(field.type)]:
             raise ValueError(f"{field.name} is missing, or is not of type {field.type}")
         if type(value) is int and not 0 <= value <= MAX_SIZE_BYTES:

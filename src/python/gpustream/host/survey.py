@@ -8,6 +8,7 @@ from typing import Any
 
 from gpustream.host import ledger as ledgers
 from gpustream.host.ledger import Listing
+from gpustream.host.ledger_path import ledger_path
 from gpustream.host.records import Record
 
 
@@ -15,21 +16,23 @@ def survey() -> dict[str, Any]:
     """`top --json`, but for its format_version. `outside` is None where NVML cannot tell."""
     with ledgers.visiting() as ledger:
         records, unreadable = ledger.read() if ledger else Listing([], [])
+    records.sort(key=lambda each: (each.queued_ms, each.name, each.pid))
     tenants: list[dict[str, Any]] = []
+    waiting: list[dict[str, Any]] = []
     gpus: dict[str, dict[str, Any]] = {}
-    for record in sorted(records, key=lambda each: (each.name, each.pid)):
-        tenants += describe_tenant(record)
+    for record in records:
+        (waiting if record.queued_ms else tenants).extend(describe_tenant(record))
         for holding in record.holdings:
             card = gpus.setdefault(holding.gpu, _card(holding.gpu, holding.total_bytes))
             card["promised_bytes"] += holding.promised_bytes
             card["simulated"] = holding.simulated
     outside = None
     with contextlib.suppress(_NoNvmlError):
-        listed = {(tenant["gpu"], tenant["pid"]) for tenant in tenants}
-        outside = _read_nvml(gpus, listed)
+        outside = _leave_outsiders(_read_nvml(gpus), tenants)
     return {
-        "ledger": ledgers.ledger_path(),
+        "ledger": ledger_path(),
         "tenants": tenants,
+        "waiting": waiting,
         "gpus": list(gpus.values()),
         "outside": outside,
         "unreadable": unreadable,
@@ -43,11 +46,18 @@ def describe_tenant(record: Record) -> list[dict[str, Any]]:
             "id": record.id,
             "name": record.name,
             "pid": record.pid,
+            "pids": list(record.pids),
             "gpu": holding.gpu,
-            "limit_bytes": holding.limit_bytes,
+            "limit_bytes": holding.cap_bytes or holding.limit_bytes,
+            "reserve_bytes": holding.reserve_bytes if holding.cap_bytes else holding.limit_bytes,
             "used_bytes": holding.used_bytes,
             "reserved_bytes": holding.reserved_bytes,
+            "peak_bytes": max(holding.peak_bytes, holding.reserved_bytes),
+            "uncounted_bytes": None,
+            "swapped_bytes": holding.swapped_bytes,
+            "swap_outs": holding.swap_outs,
             "priority": record.priority,
+            "paused_s": holding.paused_ms / 1000,
         }
         for holding in record.holdings
     ]
@@ -68,13 +78,23 @@ def _card(uuid: str, total_bytes: int) -> dict[str, Any]:
     }
 
 
-def _read_nvml(gpus: dict[str, Any], listed: set[tuple[Any, Any]]) -> list[dict[str, Any]]:
-    """Adds to `gpus`, and returns the processes that are not among those `listed`."""
+def _leave_outsiders(processes: list[dict[str, Any]], tenants: list[Any]) -> list[dict[str, Any]]:
+    """Sets what each tenant holds beyond its count, and returns the processes of no tenant."""
+    for tenant in tenants:
+        own = [p for p in processes if p["gpu"] == tenant["gpu"] and p["pid"] in tenant["pids"]]
+        processes = [each for each in processes if each not in own]
+        if held_bytes := sum(each["used_bytes"] or 0 for each in own):
+            tenant["uncounted_bytes"] = max(0, held_bytes - tenant["reserved_bytes"])
+    return processes
+
+
+def _read_nvml(gpus: dict[str, Any]) -> list[dict[str, Any]]:
+    """Adds to `gpus`, and returns the processes on them."""
     try:
         import pynvml
     except ImportError:
         raise _NoNvmlError from None
-    outside = []
+    processes = []
     try:
         pynvml.nvmlInit()
         try:
@@ -83,16 +103,15 @@ def _read_nvml(gpus: dict[str, Any], listed: set[tuple[Any, Any]]) -> list[dict[
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
                 card = gpus.setdefault(uuid, _card(uuid, memory.total))
                 card.update(name=pynvml.nvmlDeviceGetName(handle), used_bytes=memory.used)
-                outside += [
+                processes += [
                     {"gpu": uuid, "pid": process.pid, "used_bytes": process.usedGpuMemory}
                     for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-                    if (uuid, process.pid) not in listed
                 ]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         raise _NoNvmlError from None
-    return outside
+    return processes
 
 
 def _cuda_devices(pynvml: Any) -> Iterator[Any]:

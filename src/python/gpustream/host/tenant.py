@@ -8,37 +8,46 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import logging
 import os
 import threading
 import time
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from gpustream._util.sizes import format_size
 from gpustream._util.wording import counted, excerpt, visible
 from gpustream.errors import Error, OutOfMemoryError
 from gpustream.host.cards import Gpu
 from gpustream.host.entry import Entry
-from gpustream.host.ledger import PATIENCE_S, Ledger, ledger_path
-from gpustream.host.records import Record
+from gpustream.host.ledger import PATIENCE_S, Ledger
+from gpustream.host.ledger_path import ledger_path
+from gpustream.host.records import Record, Usage
 from gpustream.runtime.core import core
 
-#: Places on an UrgencyBoard, where lower is more urgent. Stream priorities lie above "normal".
-RANKS = {"high": 0, "normal": 8, "low": 9}
+#: Gives a card's free bytes, or None if they cannot be read now.
+ReadFree = Callable[[Gpu], "int | None"]
 
-_TICK_S = 0.1
+TICK_S = 0.1
 _log = logging.getLogger("gpustream")
 
 
-class Owner(Protocol):
-    """What enforces a tenant's limits. The tenant's thread calls it, with no lock held."""
+class HeldOutsideError(OutOfMemoryError):
+    """There would be room, but for what processes outside the ledger hold."""
 
-    def measure(self) -> Mapping[Gpu, tuple[int, int]]:
-        """The bytes in use and reserved. It is called ten times a second."""
+
+class Owner(Protocol):
+    """What enforces a tenant's limits."""
+
+    def measure(self) -> Mapping[Gpu, Usage]:
+        """It is called with the tenant's lock held, and must not wait."""
+
+    def tick(self) -> None:
+        """The tenant's thread calls this ten times a second, with no lock held."""
 
     def resize(self, size: str) -> None:
-        """Take on a new limit, through `Tenant.changing`, or raise an Error that says why not."""
+        """Take on a new limit, or raise an Error that says why not. No lock is held."""
 
 
 class Tenant:
@@ -49,14 +58,21 @@ class Tenant:
 
     def __init__(self, name: str, priority: str, owner: Owner) -> None:
         self.name, self.priority = name, priority
+        #: The process that stands for the tenant, and those that use a GPU.
+        self.pid = os.getpid()
+        self.pids: Sequence[int] = [self.pid]
+        #: Called when the folder has been opened, and again if it has been replaced.
+        self.on_ledger_opened: Callable[[], None] = lambda: None
         self._owner = owner
-        self._pid, self._path = os.getpid(), ledger_path()
+        self._own_pid, self._path = os.getpid(), ledger_path()
         self._lock = threading.RLock()  # reentrant: a finalizer may leave() under it
         self._limits: dict[Gpu, int] = {}
-        self._usage: Mapping[Gpu, tuple[int, int]] = {}
+        self._queued_ms = 0
+        self._awaited: Sequence[Gpu] = ()
+        self._folder_changed_ns = self._looks_left = 0
         self._answer = "", ""
         self._ledger: Ledger | None = None
-        self._entry = Entry()
+        self.entry = Entry()
         self._boards: dict[Gpu, core.UrgencyBoard] = {}
         self._warned = False
         self._left = threading.Event()
@@ -64,44 +80,56 @@ class Tenant:
         self._thread.start()
         atexit.register(self._leave_at_exit)
 
-    def claim(self, limits: Mapping[Gpu, int]) -> None:
-        """Set these GPUs' limits, all or none; 0 gives one up. Raises OutOfMemoryError."""
-        with self._lock:
-            before = self._limits
-            raised = {gpu: size for gpu, size in limits.items() if size > before.get(gpu, 0)}
-            after = {gpu: size for gpu, size in {**before, **limits}.items() if size > 0}
-            ledger = self._open_ledger() if raised else None
-            with ledger.turn() if ledger else contextlib.nullcontext():
-                self.check(raised, patient=True)
-                try:
-                    self._limits = after
-                    self._publish()
-                    # Of two that ask at once, at least one sees the other here. So the sum holds
-                    # even if the turn was not waited for.
-                    self.check(raised)
-                except BaseException:
-                    self._limits = before
-                    self._publish()
-                    raise
+    def limit_bytes(self, gpu: Gpu) -> int:
+        return self._limits.get(gpu, 0)
+
+    def room(self, gpu: Gpu, read_free: ReadFree) -> int:
+        """The largest limit that it could have now."""
+        others = self.others()
+        outside_bytes = gpu.room_beside(others) and self._outside_bytes(gpu, others, read_free)
+        return max(gpu.room_beside(others, outside_bytes), self.limit_bytes(gpu))
+
+    def claim(
+        self, limits: Mapping[Gpu, int], read_free: ReadFree = lambda _: None, patient: bool = True
+    ) -> None:
+        """Set these GPUs' limits, all or none; 0 gives one up. Raises OutOfMemoryError.
+
+        What a tenant has just allocated, or held until it died, looks like an outsider's for a
+        moment. With patience it waits for that to pass.
+        """
+        deadline = time.monotonic() + PATIENCE_S * patient
+        while True:
+            try:
+                return self._claim_now(limits, read_free)
+            except HeldOutsideError as error:
+                if time.monotonic() >= deadline:
+                    raise OutOfMemoryError(*error.args) if patient else error from None
+            time.sleep(TICK_S)
 
     @contextlib.contextmanager
-    def changing(self, limits: Mapping[Gpu, int]) -> Iterator[None]:
-        """Around the change itself: the ledger has the larger of each pair until it is made."""
-        before = {gpu: self._limits.get(gpu, 0) for gpu in limits}
-        self.claim({gpu: max(size, before[gpu]) for gpu, size in limits.items()})
-        try:
-            yield
-        except BaseException:
-            self.claim(before)
-            raise
-        self.claim(limits)
+    def queueing(self, gpus: Sequence[Gpu], since_ms: int) -> Iterator[Callable[[], list[Record]]]:
+        """Shows that it waits for these GPUs. It gives a function for those that are ahead."""
 
-    def check(self, limits: Mapping[Gpu, int], patient: bool = False) -> None:
-        """Raise OutOfMemoryError unless these would be admitted now."""
-        others = self.others(patient) if limits else []
-        for gpu, size in limits.items():
-            if size > gpu.room_beside(others):
-                raise OutOfMemoryError(gpu.explain_refusal(self.name, size, others))
+        def ahead() -> list[Record]:
+            return [
+                other
+                for other in self.others()
+                if other.queued_ms
+                and (other.queued_ms, other.id) < (since_ms, self.entry.id)
+                and {held.gpu for held in other.holdings} & {gpu.uuid for gpu in gpus}
+            ]
+
+        self._set_queue(gpus, since_ms)
+        try:
+            yield ahead
+        finally:
+            self._set_queue((), 0)
+
+    @contextlib.contextmanager
+    def sharing_entry(self) -> Iterator[list[int]]:
+        """The descriptor of its file, if it has one. Whoever has a copy keeps the tenant listed."""
+        with self._lock:
+            yield self.entry.descriptors()
 
     def others(self, patient: bool = False) -> list[Record]:
         """With patience it sweeps, and gives tenants whose files are damaged time for repairs."""
@@ -113,17 +141,17 @@ class Tenant:
                 ledger.sweep()
             while True:
                 records, unreadable = ledger.read()
-                unreadable = [each for each in unreadable if each != self._entry.id]
+                unreadable = [each for each in unreadable if each != self.entry.id]
                 if not unreadable or time.monotonic() >= deadline:
                     break
-                time.sleep(_TICK_S / 4)
+                time.sleep(TICK_S / 4)
             if unreadable and patient:
                 _log.warning(
                     "the ledger %s has %s that cannot be read, and whose memory is not counted",
                     visible(self._path),
                     counted(len(unreadable), "live tenant"),
                 )
-            return [record for record in records if record.id != self._entry.id]
+            return [record for record in records if record.id != self.entry.id]
         return []
 
     def board(self, gpu: Gpu) -> core.UrgencyBoard:
@@ -131,7 +159,7 @@ class Tenant:
         with self._lock:
             if gpu not in self._boards:
                 ledger = self._open_ledger()
-                self._boards[gpu] = core.UrgencyBoard(zlib.crc32(gpu.uuid.encode()))
+                self._boards[gpu] = core.UrgencyBoard(gpu.board_number)
                 if ledger is not None:
                     with self._surviving():
                         self._boards[gpu].move_to(ledger.fileno())
@@ -139,7 +167,7 @@ class Tenant:
 
     def leave(self) -> None:
         """A second call does nothing, and neither does one in a forked child."""
-        if os.getpid() != self._pid or self._left.is_set():
+        if os.getpid() != self._own_pid or self._left.is_set():
             return
         self._left.set()
         atexit.unregister(self._leave_at_exit)
@@ -148,11 +176,51 @@ class Tenant:
                 board.close()
             if (ledger := self._ledger) is not None:
                 self._ledger = None
-                self._entry.remove(ledger)
+                self.entry.remove(ledger)
                 ledger.close()
 
+    def _claim_now(self, limits: Mapping[Gpu, int], read_free: ReadFree) -> None:
+        with self._lock:
+            before = self._limits
+            raised = {gpu: size for gpu, size in limits.items() if size > before.get(gpu, 0)}
+            after = {gpu: size for gpu, size in {**before, **limits}.items() if size > 0}
+            ledger = self._open_ledger() if raised else None
+            with ledger.turn() if ledger else contextlib.nullcontext():
+                self._check(raised, read_free)
+                try:
+                    self._limits = after
+                    self._publish()
+                    # Of two that ask at once, at least one sees the other here. So the sum holds
+                    # even if the turn was not waited for.
+                    self._check(raised, None)
+                except BaseException:
+                    self._limits = before
+                    self._publish()
+                    raise
+
+    def _check(self, limits: Mapping[Gpu, int], read_free: ReadFree | None) -> None:
+        others = self.others(patient=read_free is not None) if limits else []
+        for gpu, size in limits.items():
+            if size > gpu.room_beside(others):
+                raise OutOfMemoryError(gpu.explain_refusal(self.name, size, others))
+        # Only now, since reading may take a context, for which a full card has no room.
+        for gpu, size in limits.items():
+            outside_bytes = self._outside_bytes(gpu, others, read_free) if read_free else 0
+            if size > gpu.room_beside(others, outside_bytes):
+                raise HeldOutsideError(gpu.explain_refusal(self.name, size, others, outside_bytes))
+
+    def _outside_bytes(self, gpu: Gpu, others: Sequence[Record], read_free: ReadFree) -> int:
+        if (free_bytes := read_free(gpu)) is None:
+            return 0
+        return gpu.outside_bytes(free_bytes, self._owner.measure().get(gpu, Usage()), others)
+
+    def _set_queue(self, gpus: Sequence[Gpu], since_ms: int) -> None:
+        with self._lock:
+            self._awaited, self._queued_ms = gpus, since_ms
+            self._publish()
+
     def _leave_at_exit(self) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() == self._own_pid:
             self._left.set()
             self._thread.join(PATIENCE_S)  # it must not be inside a library as that shuts down
             self._left.clear()
@@ -166,20 +234,23 @@ class Tenant:
                 self._ledger = ledger = Ledger(self._path, create=True)
                 for board in self._boards.values():
                     board.move_to(ledger.fileno())
+                self.on_ledger_opened()
         return self._ledger
 
     def _publish(self) -> None:
         if (ledger := self._open_ledger()) is None:
             return
-        holdings = tuple(
-            gpu.holding(size, *self._usage.get(gpu, (0, 0))) for gpu, size in self._limits.items()
-        )
-        record = Record("", self.name, self._pid, self.priority, *self._answer, holdings)
+        usage = self._owner.measure()
+        holdings = [gpu.holding(size, usage.get(gpu, Usage())) for gpu, size in self._limits.items()]
+        for gpu in self._awaited if not holdings else ():
+            holdings.append(dataclasses.replace(gpu.holding(0, usage[gpu]), context_bytes=0))
+        fields = self.name, self.pid, self.priority, *self._answer, tuple(holdings)
+        record = Record("", *fields, tuple(self.pids), self._queued_ms)
         with self._surviving():
             if holdings:
-                self._entry.write(ledger, record)
+                self.entry.write(ledger, record)
             else:
-                self._entry.remove(ledger)
+                self.entry.remove(ledger)
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -198,22 +269,44 @@ class Tenant:
 
     def _watch(self) -> None:
         failed = False
-        while not self._left.wait(_TICK_S):
+        while not self._left.wait(TICK_S):
             try:
                 self._answer_request()
-                self._usage = self._owner.measure()
+                self._owner.tick()
             except Exception:  # the record must outlast a library's or the driver's failure
                 if not failed and not self._left.is_set():
                     _log.warning("%s cannot report its memory", excerpt(self.name), exc_info=True)
                 failed = True
             with self._lock:
-                if self._limits:
+                if self._limits or self._awaited:
                     self._publish()
+                    self._look_for_double_promises()
+
+    def _look_for_double_promises(self) -> None:
+        """They come about when a tenant was missing from the folder, and writes its file again."""
+        with self._surviving():
+            changed_ns = os.fstat(self._ledger.fileno()).st_mtime_ns if self._ledger else 0
+            if changed_ns != self._folder_changed_ns:
+                self._folder_changed_ns, self._looks_left = changed_ns, 3
+        if not self._looks_left:
+            return
+        others = self.others()
+        crowded = [gpu for gpu, size in self._limits.items() if size > gpu.room_beside(others)]
+        # One that is about to be refused is listed for an instant, so it takes several looks.
+        self._looks_left = self._looks_left - 1 if crowded else 0
+        for gpu in crowded if self._looks_left == 0 else ():
+            promised_bytes = gpu.promised_bytes(others) + self._limits[gpu] + gpu.context_bytes
+            _log.warning(
+                "GPU %d has %s, and %s of it is promised to tenants, as after the ledger was "
+                "removed. %s may run out of memory below its limit: see `gpustream top`.",
+                *(gpu.ordinal, format_size(gpu.total_bytes), format_size(promised_bytes)),
+                excerpt(self.name),
+            )
 
     def _answer_request(self) -> None:
         request = None
         with self._lock, self._surviving():
-            request = self._entry.read_request()
+            request = self.entry.read_request()
         if request is None or request.token == self._answer[0]:
             return
         try:

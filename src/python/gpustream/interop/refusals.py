@@ -23,10 +23,11 @@ def _combined(kind: Any) -> type[Exception]:
 
     members = {
         "__module__": OutOfMemoryError.__module__,
-        "__init__": Exception.__init__,  # CuPy's class would ask for three sizes
+        # Exception.__new__ has kept the arguments, and CuPy's class would ask for three sizes.
+        "__init__": lambda *_: None,
         "__reduce__": reduce,
     }
-    return type(OutOfMemoryError.__name__, (OutOfMemoryError, kind), members)
+    return type(OutOfMemoryError.__name__, (kind, OutOfMemoryError), members)
 
 
 def _unpickle(module: str, name: str, args: tuple[object, ...]) -> Exception:

@@ -113,7 +113,7 @@ class ClaimedPlan:
 
 
 def _membership(tenant: str | None, driver: Driver) -> Membership | None:
-    """Under `gpustream run` or Ray every Runtime counts against the process's cap."""
+    """Under `gpustream run` or Ray every Runtime counts against the job's cap."""
     if tenant is None and not os.environ.get("GPUSTREAM_TENANT"):
         return None
     from gpustream.host.membership import Membership

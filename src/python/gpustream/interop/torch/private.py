@@ -23,7 +23,7 @@ __all__: list[str] = []
 
 OLDEST = (2, 11)
 TESTED = "2.11 and 2.16"
-_WARM_UP_MARGIN_BYTES = 1.2 * 2**30
+WARM_UP_MARGIN_BYTES = 1.2 * 2**30
 
 # PyTorch's public functions look these up at each call, so names imported earlier follow too.
 _FUNCTIONS = {
@@ -45,11 +45,6 @@ _FUNCTIONS = {
     "get_handle": ("_C._cuda_getCurrentRawStream",),
     "get_stream": ("_C._cuda_getCurrentStream",),
     "set_stream": ("_C._cuda_setStream",),
-    # Only `gpustream run` needs these.
-    "start": ("_C._cuda_init",),
-    "set_device": ("_C._cuda_setDevice",),
-    "read_fraction": ("_C._cuda_getMemoryFraction",),
-    "watch_out_of_memory": ("_C._cuda_attach_out_of_memory_observer",),
 }
 
 
@@ -101,18 +96,6 @@ def stream_calls(torch: Any) -> StreamCalls:
     return StreamCalls(*(unwrapped(torch, piece) for piece in StreamCalls._fields))
 
 
-def report_totals(torch: Any, gpu_count: int, total_bytes_of: Callable[[int], int]) -> None:
-    """Change `total_memory` in each GPU's properties. The "start" piece must have run."""
-    gpus = [torch.cuda._get_device_properties(gpu) for gpu in range(gpu_count)]
-    kind, real = type(gpus[0]), type(gpus[0]).total_memory
-
-    def total_memory(properties: Any) -> Any:
-        gpu = next((index for index, each in enumerate(gpus) if each is properties), None)
-        return real.fget(properties) if gpu is None else total_bytes_of(gpu)
-
-    kind.total_memory = property(total_memory)
-
-
 def unwrapped_stats(torch: Any, gpu: int) -> dict[str, Any]:
     """PyTorch's own allocator's statistics. Empty before CUDA starts, and if there are none."""
     function = unwrapped(torch, "stats")
@@ -129,7 +112,7 @@ def total_to_report(cap_bytes: int, card_bytes: int) -> int:
     fails on a negative size. It would on a card that small too. No total suits both it and the
     code that sizes itself, so it is known by its name.
     """
-    if cap_bytes >= _WARM_UP_MARGIN_BYTES:
+    if cap_bytes >= WARM_UP_MARGIN_BYTES:
         return cap_bytes
     callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
     is_warm_up = any(frame.f_code.co_name == "caching_allocator_warmup" for frame, _ in callers)

@@ -11,6 +11,8 @@ class UnsharedFile {
  public:
   // As openat(). Throws std::system_error.
   UnsharedFile(int folder, const std::string& name, int flags);
+  // Takes over a descriptor. A child that is forked before then keeps it.
+  explicit UnsharedFile(int descriptor);
   UnsharedFile(const UnsharedFile&) = delete;
   UnsharedFile& operator=(const UnsharedFile&) = delete;
   ~UnsharedFile() { Close(); }

@@ -1,4 +1,4 @@
-#include "stream/time_share.hpp"
+#include "sharing/time_share.hpp"
 
 #include <algorithm>
 

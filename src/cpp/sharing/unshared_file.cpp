@@ -1,4 +1,4 @@
-#include "stream/unshared_file.hpp"
+#include "sharing/unshared_file.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -40,6 +40,12 @@ UnsharedFile::UnsharedFile(int folder, const std::string& name, int flags) {
   files.descriptors.reserve(files.descriptors.size() + 1);
   descriptor_ = openat(folder, name.c_str(), flags | O_CLOEXEC, 0600);
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category());
+  files.descriptors.push_back(&descriptor_);
+}
+
+UnsharedFile::UnsharedFile(int descriptor) : descriptor_(descriptor) {
+  OpenFiles& files = TheOpenFiles();
+  const std::lock_guard lock(files.mutex);
   files.descriptors.push_back(&descriptor_);
 }
 
