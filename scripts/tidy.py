@@ -10,7 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 # These are compiled as one file each, which is several times quicker here too.
-WHOLE = (Path("src/cpp/preload"), Path("src/cpp/sim"), Path("tests/standin/driver"), Path("tests/standin/libraries"))
+WHOLE = (
+    Path("src/cpp/preload"),
+    Path("src/cpp/sim"),
+    Path("tests/standin/driver"),
+    Path("tests/standin/libraries"),
+)
 LEFT_OUT = ("allocator_bfc.cpp",)  # it needs TensorFlow's headers
 
 

@@ -49,7 +49,9 @@ def job(tenants, standin_driver, monkeypatch):
     started = []
 
     def start(priority, *options):
-        process = tenants.job("--memory", "1GiB", "--priority", priority, "--name", priority, *options)
+        process = tenants.job(
+            "--memory", "1GiB", "--priority", priority, "--name", priority, *options
+        )
         process(LAUNCHING)
         started.append(process)
         return process
@@ -64,7 +66,9 @@ def job(tenants, standin_driver, monkeypatch):
 @pytest.fixture
 def device(ledger, open_simulated):
     def open_device(priority):
-        return open_simulated([Slice("8MiB", priority=priority)], simulate=fresh_host(), tenant="r")[0]
+        return open_simulated(
+            [Slice("8MiB", priority=priority)], simulate=fresh_host(), tenant="r"
+        )[0]
 
     return open_device
 

@@ -1,4 +1,4 @@
-"""The library in front of the driver: every way to take memory counts, and all else is untouched."""
+"""In front of the driver: every way to take memory counts, and nothing else changes."""
 
 import os
 import subprocess
@@ -193,7 +193,7 @@ def test_a_c_program_is_capped_however_it_finds_the_driver(tmp_path, streams):
           cuGetProcAddress("cuGetProcAddress", &look_up, 12000, 0, 0);
           ((typeof(&cuGetProcAddress))look_up)("cuMemAlloc", &looked_up, 13000, 2, 0);
           Allocate ways[] = {cuMemAlloc, dlsym(by_path, "cuMemAlloc_v2"), looked_up,
-                             dlsym(RTLD_DEFAULT, "cuMemAlloc_v2"), dlsym(RTLD_NEXT, "cuMemAlloc_v2")};
+            dlsym(RTLD_DEFAULT, "cuMemAlloc_v2"), dlsym(RTLD_NEXT, "cuMemAlloc_v2")};
           for (int i = 0; i < 5; ++i) printf("%d", ways[i](&address, 1 << 30));
           printf("%d", cuMemAllocAsync(&address, 1 << 30, 0));
           printf("%d", cuMemAllocAsync(&address, 1 << 20, 0));
@@ -214,7 +214,7 @@ def test_a_look_up_gives_our_function_only_for_the_forms_that_it_knows(job):
         def look_up(name, version, flags):
             found = ctypes.c_void_p()
             library.cuGetProcAddress_v2(name.encode(), ctypes.byref(found), version, flags, None)
-            names = [name + suffix for suffix in ("", "_v2", "_ptsz") if hasattr(ours, name + suffix)]
+            names = [name + end for end in ("", "_v2", "_ptsz") if hasattr(ours, name + end)]
             same = (n for n in names if ctypes.cast(ours[n], ctypes.c_void_p).value == found.value)
             return found.value and next(same, "the driver's")
     """)
@@ -241,7 +241,9 @@ def test_dlsym_still_knows_who_asks_and_invents_no_driver(tmp_path):
 
     shared = "-shared", "-fPIC"
     last = build("last.so", "int f() { return 1; } int cuMemAlloc_v2() { return 7; }", *shared)
-    first = build("first.so", 'int f() { return 10 + ((int (*)())dlsym(RTLD_NEXT, "f"))(); }', *shared)
+    first = build(
+        "first.so", 'int f() { return 10 + ((int (*)())dlsym(RTLD_NEXT, "f"))(); }', *shared
+    )
     source = f"""
         #include <stdio.h>
         int main() {{

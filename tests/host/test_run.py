@@ -124,7 +124,9 @@ def test_the_command_has_no_child_and_no_descriptor_of_ours():
     ("ending", "code"), [("sys.exit(7)", 7), ("os.kill(os.getppid(), 15); time.sleep(99)", -15)]
 )
 def test_without_a_cap_it_prints_the_peak(standin_card, ending, code):
-    program = DRIVER_CALLS + f"start(); free(take(700)); take(2); print(info()[1], flush=1); {ending}"
+    program = (
+        DRIVER_CALLS + f"start(); free(take(700)); take(2); print(info()[1], flush=1); {ending}"
+    )
     words = [sys.executable, "-m", "gpustream", "run", "--name", "m", sys.executable, "-c", program]
     done = subprocess.run(words, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (code, "81079\n")

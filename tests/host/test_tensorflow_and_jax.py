@@ -27,7 +27,9 @@ def test_tensorflow_gets_nearly_all_of_its_cap_and_no_more(tenants, standin_card
         held = tensor(3900)
     """)
     eventually(lambda: 3900 * MIB <= listed("used_bytes")["tf"] <= 4096 * MIB)
-    with pytest.raises(Failed, match=r"(?s)ResourceExhausted.*tf is limited to 4,096 MiB.*limit tf"):
+    with pytest.raises(
+        Failed, match=r"(?s)ResourceExhausted.*tf is limited to 4,096 MiB.*limit tf"
+    ):
         program("tensor(300); None")
 
 

@@ -44,7 +44,9 @@ def tenants(tmp_path, monkeypatch):
 @pytest.fixture
 def job(tenants):
     def start(memory="1GiB", *options, **variables):
-        process = tenants.run("--memory", memory, "--name", "job", *options, env=os.environ | variables)
+        process = tenants.run(
+            "--memory", memory, "--name", "job", *options, env=os.environ | variables
+        )
         process(PRELUDE)
         return process
 
@@ -246,19 +248,25 @@ def test_an_allocator_that_takes_pythons_lock_does_not_deadlock_with_limit(job):
 def test_export_compilation_and_graphs_work_in_a_paced_program(job, priority):
     program = job("1GiB", "--priority", priority)
     with Runtime([Slice("2MiB", priority="high")], tenant="serve") as (serve,), serve.urgent():
-        assert program("""
+        assert (
+            program("""
             model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).cuda()
             data, graphs = torch.ones(2, 8, device="cuda"), []
             torch.export.export(model, (data,), strict=True)
-            compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+            backend = lambda graph, _: graphs.append(graph) or graph
+            compiled = torch.compile(model, fullgraph=True, backend=backend)
             compiled(data).sum().backward()
             with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 model(data)
             graph.replay()
             len(graphs)
-        """) == 1
+        """)
+            == 1
+        )
         if priority == "low":
-            eventually(lambda: program("time.sleep(0.02); graph.replay()") or listed("paused_s")["job"])
+            eventually(
+                lambda: program("time.sleep(0.02); graph.replay()") or listed("paused_s")["job"]
+            )
     assert program.finish() == 0
 
 
@@ -280,12 +288,16 @@ def test_a_server_that_replays_graphs_is_urgent_and_an_idle_one_is_not(job):
 
 
 def test_transformers_loads_a_model_under_a_small_cap(job, tmp_path):
-    assert job("256MiB")(f"""
+    assert (
+        job("256MiB")(f"""
         from transformers import GPT2Config, GPT2Model
         config = GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=100)
         GPT2Model(config).save_pretrained({str(tmp_path)!r})
-        GPT2Model.from_pretrained({str(tmp_path)!r}, device_map="auto", use_kernels=False).device.type
-    """) == "cuda"
+        model = GPT2Model.from_pretrained({str(tmp_path)!r}, device_map="auto", use_kernels=False)
+        model.device.type
+    """)
+        == "cuda"
+    )
 
 
 @pytest.mark.skipif(standin.ACTIVE, reason="the stand-in has no IPC")

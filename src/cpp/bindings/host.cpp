@@ -63,7 +63,8 @@ void BindJobPage(py::module_& module) {
       .def("subtract", [](JobPage& job, int card, int place,
                           Bytes bytes) { job.cards.at(card).held_bytes.at(place) -= bytes; })
       .def("held_bytes", &JobPage::Held)
-      .def("peak_bytes", [](JobPage& job, int card) { return job.cards.at(card).peak_bytes.load(); })
+      .def("peak_bytes",
+           [](JobPage& job, int card) { return job.cards.at(card).peak_bytes.load(); })
       .def("paused_ns", [](JobPage& job, int card) { return job.cards.at(card).paused_ns.load(); });
 }
 

@@ -54,7 +54,8 @@ std::uint64_t Allocations::CountPages(CUdeviceptr address, std::size_t bytes, in
   const std::uint64_t first = address / kPageBytes, last = (address + bytes - 1) / kPageBytes;
   // A page that a block fills needs no count, which makes the usual large block quicker.
   if ((address | bytes) % kPageBytes == 0) return bytes;
-  return kPageBytes * (first == last ? count(first) : count(first) + count(last) + last - first - 1);
+  return kPageBytes *
+         (first == last ? count(first) : count(first) + count(last) + last - first - 1);
 }
 
 CUresult Allocations::Allocate(Call call, const CUdeviceptr* address, std::size_t row_bytes,

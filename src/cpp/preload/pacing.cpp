@@ -141,8 +141,9 @@ void Pacing::Watch() {
         each.finished_at = now;
       }
     }
-    std::erase_if(watched_,
-                  [&](const Watched& each) { return now - each.finished_at.value_or(now) >= kLinger; });
+    std::erase_if(watched_, [&](const Watched& each) {
+      return now - each.finished_at.value_or(now) >= kLinger;
+    });
     Show();
   }
 }

@@ -1,4 +1,5 @@
-// Counting the driver's own pools: those of cuMemAllocAsync, and the one that a card's graphs share.
+// Counting the driver's own pools: those of cuMemAllocAsync, and the one that a card's graphs
+// share.
 //
 // A pool takes more than it is asked for, and gives memory back when it chooses. So what counts is
 // what the driver says that it has reserved, read after each call that may change it, and each

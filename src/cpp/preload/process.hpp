@@ -33,7 +33,7 @@ class Process {
   CUresult ReleasePrimaryContext(Call call, CUdevice device);
 
   Account account{[this](const std::string& question) { return Answer(question); },
- StopThreadsAtExit};
+                  StopThreadsAtExit};
   Allocations allocations{account};
   Pools pools{account};
   Pacing pacing{account};

@@ -41,7 +41,7 @@ struct Function<CUresult (*)(Arguments...)> : Form {
 
 // The calls that this library makes for itself.
 namespace real {
-#define GPUSTREAM_REAL(name, suffix, version)                     \
+#define GPUSTREAM_REAL(name, suffix, version)                   \
   inline constinit Function<PFN_cu##name##_v##version> name = { \
       {"cu" #name suffix, "cu" #name, version}};
 GPUSTREAM_REAL(CtxGetCurrent, "", 4000)

@@ -30,20 +30,20 @@ CUresult Substitute(Call call, const char* name, void** found, int version, cuui
 }  // namespace
 
 // `meant` turns a null stream into the default stream that this form means by it.
-#define GPUSTREAM_WRAP(symbol, name, version, stream_flag, parameters, arguments, body)          \
-  static constinit Function<CUresult(*) parameters> real_##symbol = {                            \
-      {#symbol, name, version, stream_flag}};                                                    \
-  extern "C" [[gnu::visibility("default")]] CUresult symbol parameters {                         \
-    const auto call = [&] { return real_##symbol arguments; };                                   \
-    [[maybe_unused]] const auto meant = [](CUstream given) {                                     \
-      return given == nullptr && (stream_flag) == kPerThread ? CU_STREAM_PER_THREAD : given;     \
-    };                                                                                           \
-    Process* const process = Process::Current();                                                 \
-    return process == nullptr ? call() : body;                                                   \
+#define GPUSTREAM_WRAP(symbol, name, version, stream_flag, parameters, arguments, body)      \
+  static constinit Function<CUresult(*) parameters> real_##symbol = {                        \
+      {#symbol, name, version, stream_flag}};                                                \
+  extern "C" [[gnu::visibility("default")]] CUresult symbol parameters {                     \
+    const auto call = [&] { return real_##symbol arguments; };                               \
+    [[maybe_unused]] const auto meant = [](CUstream given) {                                 \
+      return given == nullptr && (stream_flag) == kPerThread ? CU_STREAM_PER_THREAD : given; \
+    };                                                                                       \
+    Process* const process = Process::Current();                                             \
+    return process == nullptr ? call() : body;                                               \
   }
 #define GPUSTREAM_PLAIN(name, suffix, version, ...) \
   GPUSTREAM_WRAP(cu##name##suffix, "cu" #name, version, kLegacy, __VA_ARGS__)
-#define GPUSTREAM_STREAM(name, suffix, version, per_thread_version, ...)                         \
+#define GPUSTREAM_STREAM(name, suffix, version, per_thread_version, ...)                           \
   GPUSTREAM_WRAP(cu##name##suffix##_ptsz, "cu" #name, per_thread_version, kPerThread, __VA_ARGS__) \
   GPUSTREAM_PLAIN(name, suffix, version, __VA_ARGS__)
 GPUSTREAM_WRAPPED_CALLS(GPUSTREAM_PLAIN, GPUSTREAM_STREAM)

@@ -10,8 +10,8 @@
 #include <optional>
 #include <vector>
 
-#include "stream/stream_set.hpp"
 #include "sharing/time_share.hpp"
+#include "stream/stream_set.hpp"
 #include "stream/urgency_board.hpp"
 
 namespace gpustream {

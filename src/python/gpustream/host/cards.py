@@ -67,7 +67,7 @@ class Gpu(NamedTuple):
         held_bytes = own.reserved_bytes + sum(each.reserved_bytes for each in holdings)
         contexts_bytes = processes * self.context_bytes
         unexplained_bytes = self.total_bytes - free_bytes - held_bytes - contexts_bytes
-        # Libraries' kernels can double a context, which must not keep out the last of four quarters.
+        # Libraries' kernels can double a context, and that must not keep out a fourth quarter.
         return unexplained_bytes if unexplained_bytes > contexts_bytes else 0
 
     def explain_refusal(

@@ -217,7 +217,7 @@ class Job:
         """The limit that the job must have in the ledger."""
         held_bytes = self._page.held_bytes(card.index) + more_bytes
         if self._cap(card) == 0:
-            # Between Ray's tasks. Scraps, such as cuBLAS's workspace, would keep out a fourth quarter.
+            # Between Ray's tasks, scraps like cuBLAS's workspace must not keep out a quarter.
             return held_bytes if held_bytes > card.gpu.context_bytes else 0
         return max(self._reserve(card), held_bytes + card.further_contexts_bytes, PAGE_BYTES)
 
@@ -257,7 +257,9 @@ class Job:
 
     def _measure(self, card: Card) -> Usage:
         held_bytes = self._page.held_bytes(card.index)
-        runtimes = Report(*map(sum, zip(Report(0, 0, 0, 0, 0), *card.reports.values(), strict=True)))
+        runtimes = Report(
+            *map(sum, zip(Report(0, 0, 0, 0, 0), *card.reports.values(), strict=True))
+        )
         return Usage(
             used_bytes=max(0, held_bytes - runtimes.unused_bytes),
             reserved_bytes=max(0, held_bytes - runtimes.unmapped_bytes),
@@ -278,8 +280,8 @@ class Job:
             raise ConfigError(self._explain_refusal(card, held_bytes, 0))
         if held_bytes > cap_bytes:
             raise ConfigError(
-                f"it holds {format_size(held_bytes)} of GPU {card.gpu.ordinal} even with its caches "
-                f"emptied, which is more than {format_size(cap_bytes)}.{_advice(card)}"
+                f"it holds {format_size(held_bytes)} of GPU {card.gpu.ordinal} even with its "
+                f"caches emptied, which is more than {format_size(cap_bytes)}.{_advice(card)}"
             )
 
     def _explain_refusal(self, card: Card, held_bytes: int, nbytes: int) -> str:

@@ -128,6 +128,8 @@ class _Keeper(logging.Handler):
             return "+" + self._answer(member, request)
         except Error as error:
             return f"-{error}"
+        except Exception as error:  # hanging up would stop its memory from being counted
+            return f"-the job's keeper failed: {error!r}"
 
     def _answer(self, member: Member, request: str) -> str:
         job, (verb, _, rest) = self.job, request.partition(" ")

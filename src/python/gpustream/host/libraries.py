@@ -99,13 +99,13 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def _add_cache(empty: Callable[[int], None], locked_in: bytes = b"") -> None:
     """The library's thread calls it when a limit falls, or another needs the room."""
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_int)
     def try_to_empty(ordinal: int) -> None:
         with contextlib.suppress(Exception):  # the program hears of a failed GPU by itself
             empty(ordinal)
 
-    _kept_alive.extend([try_to_empty, locked_in])
-    _library.gpustream_add_cache(locked_in, try_to_empty)
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_int)(try_to_empty)
+    _kept_alive.extend([callback, locked_in])
+    _library.gpustream_add_cache(locked_in, callback)
     atexit.register(_library.gpustream_forget_caches)
 
 

@@ -75,7 +75,7 @@ def _obstacle(path: str, environment: Mapping[str, str]) -> str | None:
     if loader is None:
         return "it is linked statically. If it only starts the GPU program, put `env` before it"
     # As ldd does. The real path makes $ORIGIN mean what it will mean to the program.
-    command = [loader, "--list", os.path.realpath(path)]
+    command = [os.fsdecode(loader), "--list", os.path.realpath(path)]
     listed = subprocess.run(command, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
     if listed.returncode == 0 and FILE_NAME.encode() in listed.stdout:
         return None

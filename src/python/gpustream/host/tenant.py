@@ -241,7 +241,9 @@ class Tenant:
         if (ledger := self._open_ledger()) is None:
             return
         usage = self._owner.measure()
-        holdings = [gpu.holding(size, usage.get(gpu, Usage())) for gpu, size in self._limits.items()]
+        holdings = [
+            gpu.holding(size, usage.get(gpu, Usage())) for gpu, size in self._limits.items()
+        ]
         for gpu in self._awaited if not holdings else ():
             holdings.append(dataclasses.replace(gpu.holding(0, usage[gpu]), context_bytes=0))
         fields = self.name, self.pid, self.priority, *self._answer, tuple(holdings)

@@ -46,7 +46,8 @@ def _queue(job: Job, since_ms: int, is_given_up: Callable[[], bool]) -> None:
                 reason = f"{excerpt(job.terms.name)} is behind {counted(len(earlier), 'job')}."
             else:
                 try:
-                    return job.admit(cards, _read_free)
+                    job.admit(cards, _read_free)
+                    break
                 except OutOfMemoryError as error:
                     reason = str(error)
                     if isinstance(error, HeldOutsideError):
