@@ -46,14 +46,20 @@ STATEMENTS: dict[str, tuple[str, str | None, str]] = {
 }
 
 
+def compile_with_cuda(name: str, output: object, *options: str) -> None:
+    """Builds a source file of this folder, which may include CUDA's headers."""
+    includes = [f"-I{folder}/nvidia/cu13/include" for folder in sys.path]
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", *options, *includes]
+    subprocess.run([*command, Path(__file__).with_name(name), "-o", output], check=True)
+
+
 def load_null_driver() -> None:
     """Once it is loaded, every library that asks for libcuda.so.1 gets it."""
-    includes = [f"-I{folder}/nvidia/cu13/include" for folder in sys.path]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/libcuda.so.1"
-        source = Path(__file__).with_name("null_driver.cpp")
-        flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *includes]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        compile_with_cuda(
+            "null_driver.cpp", library, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
+        )
         ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
 
 

@@ -30,6 +30,14 @@ CUresult WriteHandle(std::uintptr_t* out) {
   return CUDA_SUCCESS;
 }
 
+CUresult Allocate(std::uintptr_t* out, std::size_t bytes) {
+  static std::uintptr_t next = std::uintptr_t{1} << 40;
+  const std::size_t step = bytes < (1 << 20) ? 512 : 2 << 20;
+  *out = (next + step - 1) / step * step;
+  next = *out + bytes;
+  return CUDA_SUCCESS;
+}
+
 CUresult StreamContext(CUstream /*stream*/, void** out) { return WriteContext(out); }
 
 CUresult StreamContexts(CUstream /*stream*/, void** out, void** green) {
@@ -84,6 +92,7 @@ CUresult cuGetProcAddress_v2(const char* symbol, void** pfn, int cudaVersion, cu
       {"cuDeviceGetName", Address(Name)},
       {"cuDeviceGetAttribute", Address(Attribute)},
       {"cuDeviceTotalMem", Address(Write<kBytes>)},
+      {"cuMemAlloc", Address(Allocate)},
       {"cuMemGetInfo", Address(MemoryInfo)},
       {"cuDevicePrimaryCtxRetain", Address(WriteContext)},
       {"cuCtxGetCurrent", Address(WriteContext)},
@@ -96,6 +105,12 @@ CUresult cuGetProcAddress_v2(const char* symbol, void** pfn, int cudaVersion, cu
   if (*pfn == Address(StreamContext) && cudaVersion >= 12050) *pfn = Address(StreamContexts);
   if (symbolStatus != nullptr) *symbolStatus = CU_GET_PROC_ADDRESS_SUCCESS;
   return CUDA_SUCCESS;
+}
+
+#undef cuGetProcAddress
+extern "C" CUresult cuGetProcAddress(const char* symbol, void** pfn, int version,
+                                     cuuint64_t flags) {
+  return cuGetProcAddress_v2(symbol, pfn, version, flags, nullptr);
 }
 
 #pragma GCC visibility pop

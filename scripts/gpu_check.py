@@ -46,13 +46,15 @@ HARDWARE_TESTS = Step("hardware-tests", f"-m pytest -q --collect-only {ON_HARDWA
 def is_it_right() -> Iterator[Step]:
     """The most telling first, in case time runs out."""
     yield Step("live-checks", f"-m gpustream validate {EXAMPLE} --live", 30)
+    # Only NVIDIA's own runtime and libraries can show that they work behind the wrappers of `run`.
+    yield Step("torch-cap", "benchmarks/library_caps.py torch", 40)
+    yield Step("jax-cap", "benchmarks/library_caps.py jax", 40)
     # Only these check the values that PyTorch and CuPy compute under gpustream's hooks.
     yield Step("libraries", f"{PYTEST} -m 'not soak' tests/libraries", 240)
     yield Step("partitions", f"-m gpustream validate {EXAMPLE} --live --sms /GPU:0=32", 30)
     yield Step("driver-facts", "benchmarks/driver_facts.py", 40)
     yield Step("library-facts", "benchmarks/library_facts.py", 90)
     yield Step("first-launch", "benchmarks/library_facts.py first_launch", 30)
-    yield Step("jax-cap", "benchmarks/jax_cap.py", 40)
     yield HARDWARE_TESTS
 
 
@@ -69,6 +71,7 @@ def how_fast(out: Path, rehearse: bool) -> Iterator[Step]:
     yield Step("latency", f"{bench} --duration 4 --plot {saved('latency.png')}", 60)
     yield Step("page-moves", "benchmarks/allocator_gpu.py", 20)
     yield Step("two-processes", "benchmarks/two_processes.py", 30)
+    yield Step("two-jobs", "benchmarks/two_jobs.py", 60)
     yield Step("every-model", f"{models} --duration 0.5 -o {saved('all-models.json')}", 90)
     yield Step("cupy-latency", f"{bench} --cupy --duration 2", 40)
     if not rehearse:  # its peer is cuMemAllocAsync, which the stand-in lacks

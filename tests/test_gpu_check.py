@@ -127,7 +127,7 @@ def main(check, monkeypatch, tmp_path):
 def test_the_first_call_is_the_default_and_has_the_library_tests_early(main, tmp_path):
     code, ran = main()
     assert code == 0
-    assert list(ran)[:4] == ["build", "gpus", "live-checks", "libraries"]
+    assert list(ran)[:6] == ["build", "gpus", "live-checks", "torch-cap", "jax-cap", "libraries"]
     assert list(ran)[-2:] == ["hardware-tests", "tests/a.py"]
     assert ran["build"] < 600
     assert set(ran) & set(main("--only", "fast")[1]) == {"build", "gpus"}
@@ -137,7 +137,7 @@ def test_the_first_call_is_the_default_and_has_the_library_tests_early(main, tmp
 
 def test_steps_and_the_time_limit_can_be_chosen(main):
     _, ran = main("--only", "sweep,jax-cap", "--only=libraries", "--time-limit=30")
-    assert list(ran) == ["build", "gpus", "libraries", "jax-cap", "sweep"]
+    assert list(ran) == ["build", "gpus", "jax-cap", "libraries", "sweep"]
     assert 20 < ran["sweep"] <= 30
     assert set(main()[1]) - set(main("--skip", "libraries,jax-cap")[1]) == {"libraries", "jax-cap"}
 

@@ -77,7 +77,7 @@ def test_no_probe_misuses_the_driver():
     ],
 )
 def test_jax_is_held_to_its_cap_from_both_sides(benchmarks, granted, taken_mib, fault):
-    probe, left = benchmarks("jax_cap"), list(range(granted))
+    probe, left = benchmarks("library_caps"), list(range(granted))
 
     def make_array():
         if not left:
@@ -91,4 +91,4 @@ def test_jax_is_held_to_its_cap_from_both_sides(benchmarks, granted, taken_mib, 
 
 def test_another_error_of_jaxs_is_not_taken_for_the_cap(benchmarks):
     with pytest.raises(ValueError, match="invalid literal"):
-        benchmarks("jax_cap").fill(lambda: int("x"))
+        benchmarks("library_caps").fill(lambda: int("x"))

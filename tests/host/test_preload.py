@@ -95,7 +95,9 @@ def test_memory_is_counted_in_the_pages_that_the_driver_gives(job):
     job("[free(block) for block in blocks]; blocks = [take(1 / 1024) for _ in range(3000)]")
     pages = job("len({address // (2 * MIB) for address in blocks})")
     assert (pages < 4, job("info()")) == (True, (256 - 2 * pages, 256))
-    assert job("bool(take(info()[0])), bool(take(1 / 1024)), take(1.9)") == (True, True, None)
+    assert job("large = take(info()[0]); bool(large), take(1.9)") == (True, None)
+    job("free(large); [free(block) for block in blocks]; take(254); None")
+    assert job("sum(1 for _ in iter(lambda: take(1 / 1024), None)), info()[0]") > (500, 0)
 
 
 def test_physical_memory_counts_until_its_last_handle_and_mapping_have_gone(job):

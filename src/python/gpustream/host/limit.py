@@ -42,7 +42,7 @@ def _find(key: str, records: list[Record]) -> Record:
         hint = did_you_mean(key, (each.name for each in records))
         raise InputError(
             f"no tenant has the name or id {quote(key)}{hint}. A program is listed from its first "
-            "use of a GPU: see `gpustream top`."
+            "allocation: see `gpustream top`."
         )
     if len(found) > 1:
         ids = ", ".join(f"{each.id} (pid {each.pid})" for each in found)
