@@ -129,7 +129,8 @@ std::string Account::ReadFreeBytes(const std::string& uuid) {
     card = Describe(listed);
   }
   CUcontext context = card->waiting_context;
-  if (context == nullptr && (context = PrimaryContext(card->device)) == nullptr) return {};
+  if (context == nullptr) context = PrimaryContext(card->device);
+  if (context == nullptr) return {};
   const RelaxedCapture relaxed;
   const ContextScope scope(context);
   std::size_t free_bytes = 0, total_bytes = 0;

@@ -1,7 +1,6 @@
 #include "preload/allocations.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 namespace gpustream::preload {
@@ -110,7 +109,7 @@ CUresult Allocations::Remove(Call call, Table& table, typename Table::key_type k
   return result;
 }
 
-CUresult Allocations::CreateArray(Call call, const void* handle,
+CUresult Allocations::CreateArray(Call call, const CUarray* handle,
                                   const CUDA_ARRAY_DESCRIPTOR* shape) {
   if (shape == nullptr) return call();
   const CUDA_ARRAY3D_DESCRIPTOR flat{shape->Width,  shape->Height,      0,
@@ -118,19 +117,23 @@ CUresult Allocations::CreateArray(Call call, const void* handle,
   return CreateArray(call, handle, &flat);
 }
 
-CUresult Allocations::CreateArray(Call call, const void* handle,
+template <typename Created>
+CUresult Allocations::CreateArray(Call call, const Created* handle,
                                   const CUDA_ARRAY3D_DESCRIPTOR* shape, unsigned levels) {
   Card* card = account_.Find(CurrentDevice());
   if (card == nullptr || shape == nullptr) return call();
   Array array{{account_, *card}, CurrentContext()};
   if (!array.charge.Resize(ArrayBytes(*shape, levels))) return CUDA_ERROR_OUT_OF_MEMORY;
   if (const CUresult result = call()) return result;
-  void* created = nullptr;
-  std::memcpy(static_cast<void*>(&created), handle, sizeof created);
   const std::lock_guard lock(mutex_);
-  arrays_.emplace(created, std::move(array));
+  arrays_.emplace(*handle, std::move(array));
   return CUDA_SUCCESS;
 }
+
+template CUresult Allocations::CreateArray(Call, const CUarray*, const CUDA_ARRAY3D_DESCRIPTOR*,
+                                           unsigned);
+template CUresult Allocations::CreateArray(Call, const CUmipmappedArray*,
+                                           const CUDA_ARRAY3D_DESCRIPTOR*, unsigned);
 
 CUresult Allocations::DestroyArray(Call call, void* array) { return Remove(call, arrays_, array); }
 

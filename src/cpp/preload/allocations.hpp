@@ -26,8 +26,10 @@ class Allocations {
                     std::size_t rows = 1, const std::size_t* pitch = nullptr);
   CUresult Free(Call call, CUdeviceptr address);
 
-  CUresult CreateArray(Call call, const void* handle, const CUDA_ARRAY_DESCRIPTOR* shape);
-  CUresult CreateArray(Call call, const void* handle, const CUDA_ARRAY3D_DESCRIPTOR* shape,
+  CUresult CreateArray(Call call, const CUarray* handle, const CUDA_ARRAY_DESCRIPTOR* shape);
+  // It is defined for CUarray and CUmipmappedArray.
+  template <typename Created>
+  CUresult CreateArray(Call call, const Created* handle, const CUDA_ARRAY3D_DESCRIPTOR* shape,
                        unsigned levels = 1);
   CUresult DestroyArray(Call call, void* array);
 

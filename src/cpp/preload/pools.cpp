@@ -92,6 +92,7 @@ CUresult Pools::Destroy(Call call, CUmemoryPool pool) {
 
 CUresult Pools::Allocate(Call call, const CUdeviceptr* address, std::size_t bytes,
                          CUmemoryPool pool, CUstream stream) {
+  const RelaxedCapture relaxed;
   if (pool == nullptr) {
     const CUdevice device = DeviceOf(ContextOf(stream));
     if (device == kNoDevice || real::DeviceGetMemPool(&pool, device) != CUDA_SUCCESS) return call();
@@ -112,7 +113,6 @@ CUresult Pools::Allocate(Call call, const CUdeviceptr* address, std::size_t byte
   if (result != CUDA_SUCCESS || account_.Take(*card, 0)) return result;
 
   // The pool took more than was foreseen, and lets go of it only when the free has run.
-  const RelaxedCapture relaxed;
   real::MemFreeAsync(*address, stream);
   real::StreamSynchronize(stream);
   Trim(key);
@@ -149,7 +149,6 @@ bool Pools::Upload(CUgraphExec graph, CUstream stream) {
     Recount({&card, nullptr});
     if (account_.Take(card, 0)) return;
     fits = false;
-    const RelaxedCapture relaxed;
     real::StreamSynchronize(stream);
     Trim({&card, nullptr});
   });
@@ -159,6 +158,7 @@ bool Pools::Upload(CUgraphExec graph, CUstream stream) {
 
 CUresult Pools::LaunchGraph(Call call, CUgraphExec graph, CUstream stream) {
   if (!has_graph_memory_.load(std::memory_order_relaxed) || IsCapturing(stream)) return call();
+  const RelaxedCapture relaxed;
   // The second try is made without what other graphs had left idle.
   const bool fits = Upload(graph, stream) || Upload(graph, stream);
   const CUresult result = fits ? call() : CUDA_ERROR_OUT_OF_MEMORY;

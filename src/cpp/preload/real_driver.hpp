@@ -34,7 +34,8 @@ template <typename... Arguments>
 struct Function<CUresult (*)(Arguments...)> : Form {
   CUresult operator()(Arguments... arguments) {
     void* found = address.load(std::memory_order_relaxed);
-    if (found == nullptr && (found = Find()) == nullptr) return CUDA_ERROR_NOT_SUPPORTED;
+    if (found == nullptr) found = Find();
+    if (found == nullptr) return CUDA_ERROR_NOT_SUPPORTED;
     return reinterpret_cast<CUresult (*)(Arguments...)>(found)(arguments...);
   }
 };
