@@ -84,6 +84,16 @@ def test_what_outsiders_hold_is_counted(join, open_simulated):
     assert join("rest", gpus=crowded)[0].memory_limit_bytes == TOTAL - 60 * GIB - CONTEXT
 
 
+def test_the_ledger_shows_swapping_and_caps_beyond_the_card_claim_the_card(join, cli):
+    device = join("models", *[30 * GIB] * 5)[0]
+    assert listed() == {"models": TOTAL - CONTEXT}
+    with device.use(swappable=True):
+        weights = device.allocate(4 * MIB)
+    device.sleep()
+    eventually(lambda: listed("swapped_bytes") == {"models": weights.nbytes})
+    assert (listed("swap_outs"), "SWAPPED" in cli("top").stdout) == ({"models": 1}, True)
+
+
 def test_each_card_is_counted_by_itself_and_a_tenant_gets_all_or_none(join):
     two = ["h100-80gb"] * 2
     join("first", 70 * GIB, gpu=1, gpus=two)

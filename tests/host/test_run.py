@@ -108,8 +108,10 @@ def test_a_job_lasts_until_its_last_process_and_then_leaves_nothing(ledger, stan
     go.write_text("")
     eventually(lambda: (tmp_path / "out").read_text() == "64\n")
     eventually(lambda: not keepers(ledger))
-    rows = Path("/proc/sysvipc/shm").read_text().splitlines()
-    assert memory_id not in [row.split()[1] for row in rows]
+    listing = Path("/proc/sysvipc/shm")  # in which the keeper's memory goes a moment after its name
+    eventually(
+        lambda: memory_id not in [row.split()[1] for row in listing.read_text().splitlines()]
+    )
 
 
 def test_the_command_has_no_child_and_no_descriptor_of_ours():
@@ -154,6 +156,18 @@ def test_a_runtime_counts_against_the_cap(tenants, cli, monkeypatch):
         process("runtime.close(); start('128MiB')")
     process("del kept; start('128MiB').close()")
     assert (listed(), listed("priority")) == ({"app": 128 * MIB}, {"app": "low"})
+
+
+def test_a_jobs_row_shows_what_its_runtime_has_swapped(tenants):
+    tenants.run("--memory", "64MiB", "--name", "app")("""
+        from gpustream import Runtime, Slice
+        (device,) = Runtime([Slice("64MiB", grow=True)], simulate="t4")
+        with device.use(swappable=True):
+            weights = device.allocate(4 << 20)
+        device.sleep()
+    """)
+    eventually(lambda: listed("swapped_bytes") == {"app": 4 * MIB})
+    assert (listed("swap_outs"), listed("reserved_bytes")) == ({"app": 1}, {"app": 0})
 
 
 @pytest.mark.parametrize("flags", [(), ("-I",), ("-uE",)])

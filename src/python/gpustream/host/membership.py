@@ -206,7 +206,8 @@ class Membership:
         return sums
 
     def _claim(self, claims: Counter[int]) -> None:
-        sums = {gpu: claims[ordinal] for ordinal, gpu in self._gpus.items()}
+        # The caps of devices that swap may add up to more than the card, but they hold no more.
+        sums = {gpu: min(claims[n], gpu.room_beside([])) for n, gpu in self._gpus.items()}
         self._tenant.claim(sums, self._read_free)
         self._claims = claims
 
