@@ -131,7 +131,7 @@ class SwappingMachine {
   bool Ask(Call&& call) {
     const bool inject = inject_failures_ && OneIn(4);
     if (inject) host_.sim.fail(nullptr, 1 + Below(OneIn(2) ? 60 : 600), 1, CUDA_ERROR_UNKNOWN);
-    TestClock::SetRunning(!held_.empty());
+    TestClock::SetRunning(true);
     std::string refusal;
     try {
       const Watch watch(sabotage_, [&] {

@@ -45,7 +45,8 @@ def main(arguments: list[str]) -> None:
         gpus, arguments = int(arguments[1]), arguments[2:]
     if TOOLKIT.exists():
         os.environ.update(standin_variables(gpus))
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_HOST_BYTES, MOST_HOST_BYTES))
+        most = resource.getrlimit(resource.RLIMIT_DATA)[1]  # a benchmark may raise it again
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_HOST_BYTES, most))
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles PyTorch again
     os.execv(sys.executable, [sys.executable, *arguments])

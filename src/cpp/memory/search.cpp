@@ -139,6 +139,7 @@ bool Search::ReplaceIdleRegions() {
     heap_.PollWithdrawn();
     if (size_ > heap_.cleared_bytes() + Room()) {
       outcome_.wait_for = heap_.WhatWithdrawnAwait();
+      if (size_ <= pages_.headroom()) outcome_.shortage = Shortage::kCard;  // if the wait gives up
       return true;
     }
     heap_.ReleaseCleared();

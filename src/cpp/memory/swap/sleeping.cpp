@@ -74,6 +74,7 @@ void Allocator::Sleep() {
 }
 
 void Allocator::Keep(Chunk* chunk) {
+  if (swappable_->IsKept(*chunk)) return;
   const Hold hold = Wake();
   swappable_->Keep(*chunk);
 }

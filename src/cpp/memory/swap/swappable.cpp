@@ -65,6 +65,11 @@ void Swappable::Keep(const Chunk& chunk) {
   kept_[chunk.address] = heap_->pages().PagesUnder(chunk.range());
 }
 
+bool Swappable::IsKept(const Chunk& chunk) {
+  const std::lock_guard lock(heap_->lock);
+  return kept_.contains(chunk.address);
+}
+
 std::size_t Swappable::CountAwayBytes() {
   const std::lock_guard lock(heap_->lock);
   return heap_->pages().away_bytes();

@@ -40,6 +40,7 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
   bool IsHeld(std::thread::id against = {});
   // The pages under a live chunk stay until it is freed. The caller has a hold.
   void Keep(const Chunk& chunk);
+  bool IsKept(const Chunk& chunk);
 
   // These are for the Swapper, under its mutex.
   std::size_t CountAwayBytes();

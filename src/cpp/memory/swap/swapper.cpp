@@ -273,7 +273,7 @@ bool Swapper::WouldCrowd(const Request& request) const {
   bool waiting_helps = false;
   for (const auto& device : devices_) {
     if (device.get() == request.device || device->IsHeld()) {
-      needed_bytes += device->CountTemporariesToCome();
+      if (device->is_used) needed_bytes += device->CountTemporariesToCome();
       waiting_helps = waiting_helps || (device->IsHeld(request.thread) && !IsBlocked(*device) &&
                                         device->CountMovableBytes() > 0);
     } else {
