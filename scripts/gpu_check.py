@@ -69,6 +69,7 @@ def how_fast(out: Path, rehearse: bool) -> Iterator[Step]:
     # The limit leaves bench the 90 s in which it gives up on an arm that hangs.
     yield Step("real-models", f"{models} {real} -o {saved('models.json')}", 200)
     yield Step("latency", f"{bench} --duration 4 --plot {saved('latency.png')}", 60)
+    yield Step("swapping", "benchmarks/swapping.py", 120)
     yield Step("page-moves", "benchmarks/allocator_gpu.py", 20)
     yield Step("two-processes", "benchmarks/two_processes.py", 30)
     yield Step("two-jobs", "benchmarks/two_jobs.py", 60)

@@ -5,6 +5,7 @@ import contextlib
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -144,6 +145,17 @@ def test_of_two_blocks_that_need_each_others_room_the_less_urgent_fails(card):
     urgent.result()
     del other
     models[1].check()
+
+
+def test_an_allocation_stops_waiting_once_its_own_device_has_freed_enough(card):
+    a, b = card(60, 0, 0, swap_wait_s=1e6)
+    model, block, temporary = Model(a, 40), OpenBlock(a), b.allocate(20 * MIB)
+    waiter = in_thread(b.allocate, 20 * MIB)
+    assert is_waiting(waiter)
+    temporary.free()
+    waiter.result()
+    block.end()
+    model.check()
 
 
 def test_blocks_that_keep_overlapping_do_not_starve_a_waiter(card):
@@ -297,6 +309,28 @@ def test_the_loop_takes_the_room_of_a_coroutine_that_it_cannot_wait_for(card):
     assert other.cancelled()
 
 
+def test_a_pools_task_does_not_wait_for_a_coroutine_whose_task_is_queued_behind_it(card):
+    a, b = card(80, 0, 0, swap_wait_s=1e6)
+    models, go = [Model(a, 40), Model(b, 40)], threading.Event()
+
+    async def handle(work):
+        await asyncio.to_thread(work)
+
+    def grow():
+        go.wait()
+        a.allocate(20 * MIB).free()
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        both = asyncio.gather(a.use()(handle)(grow), b.use()(handle)(models[1].check))
+        await asyncio.sleep(0.05)
+        go.set()
+        await both
+
+    asyncio.run(main())
+    assert b.memory_stats()["swap_outs"] == 1
+
+
 def test_a_model_does_not_come_back_while_that_would_leave_no_room_for_temporaries(card):
     a, b = runtime = card(84, 0, 0, swap_wait_s=1e6)
     models = [Model(a, 40), Model(b, 40)]
@@ -310,6 +344,30 @@ def test_a_model_does_not_come_back_while_that_would_leave_no_room_for_temporari
     assert is_waiting(waiter)
     block.end()
     waiter.result()
+
+
+def test_the_loop_does_not_wait_behind_a_wake_that_waits_for_the_loop(card):
+    a, b, c, _ = runtime = card(84, 0, 0, 0, "low", swap_wait_s=1e6)
+    models = [Model(device, 20) for device in runtime]
+    for device in (a, b):
+        with device.use():
+            device.allocate(40 * MIB).free()
+        device.trim()
+    a.sleep()
+    for model in models[1:]:
+        model.check()
+
+    @c.use()
+    async def grow():
+        await asyncio.sleep(0.1)
+        assert a.is_asleep  # since it and b would have no room for their temporaries
+        c.allocate(30 * MIB).free()
+
+    async def main():
+        calls = b.use()(asyncio.sleep)(0.2), grow(), a.use()(asyncio.sleep)(0)
+        await asyncio.gather(*calls)
+
+    asyncio.run(main())
 
 
 def test_a_streamed_response_keeps_its_model_and_a_leftover_task_awaits_it(card):

@@ -41,14 +41,20 @@ void SleepMemory(const py::object& memory) {
   allocator.Sleep();
 }
 
-void WakeMemory(const py::object& memory, const std::vector<py::object>& enclosing) {
+void WakeMemory(const py::object& memory) {
   RunDeferred();
+  Allocator& allocator = *ToMemory(memory).allocator;
+  const WithoutGil released;
+  allocator.Wake();
+}
+
+void WakeForCoroutine(const py::object& memory, const std::vector<py::object>& enclosing) {
   Allocator& allocator = *ToMemory(memory).allocator;
   std::vector<const Allocator*> allocators;
   allocators.reserve(enclosing.size());
   for (const py::object& each : enclosing) allocators.push_back(ToMemory(each).allocator.get());
   const WithoutGil released;
-  allocator.Wake(false, allocators);
+  allocator.WakeForCoroutine(allocators);
 }
 
 py::object TryHoldSoftly(const py::object& memory, py::handle waited_s) {
@@ -78,7 +84,8 @@ void BindSwapping(py::module_& module) {
                                .methods = {}});
   module.def("open_swappers", OpenSwappers, "gpus"_a, "space_bytes"_a, "wait_s"_a);
   module.def("sleep", SleepMemory, "memory"_a);
-  module.def("wake", WakeMemory, "memory"_a, "enclosing"_a = py::tuple());
+  module.def("wake", WakeMemory, "memory"_a);
+  module.def("wake_for_coroutine", WakeForCoroutine, "memory"_a, "enclosing"_a);
   module.def("try_hold_softly", TryHoldSoftly, "memory"_a, "waited_s"_a);
 }
 

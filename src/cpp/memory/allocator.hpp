@@ -93,7 +93,7 @@ struct Terms {
 struct Holder {
   std::thread::id thread = std::this_thread::get_id();
   // Of a coroutine, between its steps. It counts only while the memory is on the card, and not
-  // against its own thread, which would wait for it for good.
+  // against a thread that the coroutine may be waiting for. Swapper::Request has the rule.
   bool is_soft = false;
 
   bool operator==(const Holder&) const = default;
@@ -179,9 +179,10 @@ class Allocator {
   // A soft hold. Nothing if the caller is to give way for longer than it has `waited`.
   std::optional<Hold> TryHoldSoftly(std::chrono::nanoseconds waited);
   bool IsAway() const noexcept;
-  // Brings back all that has left, or throws and brings back none. A thread that does this for a
-  // coroutine names the devices whose blocks are `enclosing` that.
-  Hold Wake(bool gives_way = false, std::span<const Allocator* const> enclosing = {});
+  // Brings back all that has left, or throws and brings back none.
+  Hold Wake(bool gives_way = false);
+  // The same in a thread of its own, for a coroutine that is in blocks of the `enclosing` devices.
+  void WakeForCoroutine(std::span<const Allocator* const> enclosing);
   // Sends all swappable memory to the host, or throws and leaves it where it was.
   void Sleep();
   // A swappable chunk stays on the card from now on.
@@ -224,6 +225,8 @@ class Allocator {
   // cannot, it returns why not, or an empty text if swapping is not in use.
   std::optional<std::string> SwapOutOthers(std::size_t nbytes, bool waits_for_blocks,
                                            Deadline since);
+  Hold BringBack(std::chrono::nanoseconds spares_coroutines_for,
+                 std::vector<const Swappable*> blocked);
 
   static std::size_t ReleaseIdlePages(Heap& heap, bool patient);
   [[noreturn]] void ThrowOutOfMemory(const std::string& action, Shortage shortage,

@@ -38,27 +38,42 @@ std::optional<Hold> Allocator::TryHoldSoftly(std::chrono::nanoseconds waited) {
 
 bool Allocator::IsAway() const noexcept { return swappable_ && swappable_->is_asleep; }
 
-Hold Allocator::Wake(bool gives_way, std::span<const Allocator* const> enclosing) {
+Hold Allocator::Wake(bool gives_way) {
   RefuseInForkedChild();
   if (!swappable_) return {};
   Swappable& device = *swappable_;
-  const Holder holder;
-  if (gives_way && !device.Has(holder)) {
+  if (gives_way && !device.Has(Holder())) {
     const Deadline enough = std::chrono::steady_clock::now() + swapper_->courtesy();
     WaitUntil([&] {
       return !device.is_wanted || device.is_asleep || std::chrono::steady_clock::now() >= enough;
     });
   }
-  if (!device.TryHold(holder, false)) {
-    Swapper::Request request{
-        .heap = device.heap(), .device = &device, .rank = rank_, .wakes = true};
-    for (const Allocator* each : enclosing) request.blocked.push_back(each->swappable_.get());
+  // Not for long, since a coroutine's task may be queued behind this thread's in a pool.
+  return BringBack(swapper_->brief_courtesy(), {});
+}
+
+void Allocator::WakeForCoroutine(std::span<const Allocator* const> enclosing) {
+  std::vector<const Swappable*> blocked;
+  for (const Allocator* each : enclosing) blocked.push_back(each->swappable_.get());
+  if (swappable_) BringBack(std::chrono::nanoseconds::max(), std::move(blocked));
+}
+
+Hold Allocator::BringBack(std::chrono::nanoseconds spares_coroutines_for,
+                          std::vector<const Swappable*> blocked) {
+  Swappable& device = *swappable_;
+  if (!device.TryHold(Holder(), false)) {
+    Swapper::Request request{.heap = device.heap(),
+                             .device = &device,
+                             .rank = rank_,
+                             .wakes = true,
+                             .blocked = std::move(blocked),
+                             .spares_coroutines_for = spares_coroutines_for};
     if (const std::optional<std::string> why = swapper_->Serve(request)) {
       const std::size_t nbytes = device.CountAwayBytes();
       ThrowOutOfMemory("bring back " + SizeText(nbytes), Shortage::kCard, nbytes, *why);
     }
   }
-  return {swappable_, holder};
+  return {swappable_, Holder()};
 }
 
 void Allocator::Sleep() {
@@ -92,12 +107,17 @@ std::optional<std::string> Allocator::SwapOutOthers(std::size_t nbytes, bool wai
   if (!swapper_ || !swapper_->is_used()) return "";
   // The driver may refuse memory that it reports as free.
   const std::size_t spare_bytes = std::max(nbytes, context_->ReadFreeBytes() + 1);
-  Swapper::Request request{.heap = *heap_,
-                           .device = swappable_.get(),
-                           .rank = rank_,
-                           .spare_bytes = RoundUp(spare_bytes, granularity_bytes()),
-                           .waits_for_blocks = waits_for_blocks,
-                           .since = since};
+  Swapper::Request request{
+      .heap = *heap_,
+      .device = swappable_.get(),
+      .rank = rank_,
+      .spare_bytes = RoundUp(spare_bytes, granularity_bytes()),
+      .waits_for_blocks = waits_for_blocks,
+      .is_worth_retrying =
+          [this, before = Stats().in_use_bytes] { return Stats().in_use_bytes < before; },
+      .since = since};
+  if (swappable_)
+    request.blocked.push_back(swappable_.get());  // as in backward(), which has no hold
   return swapper_->Serve(request);
 }
 

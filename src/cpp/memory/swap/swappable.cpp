@@ -53,10 +53,15 @@ bool Swappable::Has(Holder holder) {
   return std::ranges::count(holders_, holder) > 0;
 }
 
-bool Swappable::IsHeld(std::thread::id against) {
+std::ptrdiff_t Swappable::CountHolds() {
+  const std::lock_guard lock(holders_lock_);
+  return std::ranges::count(holders_, false, &Holder::is_soft);
+}
+
+bool Swappable::IsHeld(bool even_softly) {
   const std::lock_guard lock(holders_lock_);
   return std::ranges::any_of(holders_, [&](const Holder& holder) {
-    return !holder.is_soft || (!is_asleep && holder.thread != against);
+    return !holder.is_soft || (even_softly && !is_asleep);
   });
 }
 
@@ -100,11 +105,11 @@ void Swappable::ReleaseIdlePages() {
   Census::Reclaim(*heap_);
 }
 
-std::optional<std::uint64_t> Swappable::CheckIdle(Deadline since) {
+std::optional<std::uint64_t> Swappable::CheckIdle(Deadline since, bool spares_coroutines) {
   std::unique_lock holders(holders_lock_);
   const std::uint64_t holds = holds_;
   holders.unlock();
-  if (IsHeld(std::this_thread::get_id())) return std::nullopt;
+  if (IsHeld(spares_coroutines)) return std::nullopt;
   if (const auto streams = streams_.lock(); streams && !streams->IsIdle()) return std::nullopt;
   // A stream that allocated in the other heap ran in a block, and so may read this one.
   for (Heap* heap : {&main_, heap_.get()}) {

@@ -36,8 +36,9 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
   bool TryHold(Holder holder, bool gives_way);
   void LetGo(Holder holder) noexcept;
   bool Has(Holder holder);
-  // Whether a hold keeps that thread, or by default any thread, from swapping the device out.
-  bool IsHeld(std::thread::id against = {});
+  // Without the soft ones.
+  std::ptrdiff_t CountHolds();
+  bool IsHeld(bool even_softly = true);
   // The pages under a live chunk stay until it is freed. The caller has a hold.
   void Keep(const Chunk& chunk);
   bool IsKept(const Chunk& chunk);
@@ -55,7 +56,7 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
   void ReleaseIdlePages();
   // If it has no holder and no unfinished work, a number for TryClaim. Of the default stream's
   // work, which may never end, only that counts which was queued at some moment after `since`.
-  std::optional<std::uint64_t> CheckIdle(Deadline since);
+  std::optional<std::uint64_t> CheckIdle(Deadline since, bool spares_coroutines);
   // Keeps holders out until EndTransit, unless one has come since CheckIdle.
   bool TryClaim(std::uint64_t checked);
 

@@ -21,6 +21,16 @@ bool Lists(const std::vector<const Swappable*>& devices, const Swappable& device
   return std::ranges::count(devices, &device) > 0;
 }
 
+// Whether the device cannot become free for `request` while the `waiters` wait. One of those may be
+// the event loop that has to resume its coroutines.
+bool IsBlocked(Swappable& device, const Swapper::Request& request,
+               const std::vector<Swapper::Request*>& waiters) {
+  return std::ranges::any_of(waiters, [&](const Swapper::Request* each) {
+    return Lists(each->blocked, device) ||
+           (each != &request && !device.is_asleep && device.Has({each->thread, true}));
+  });
+}
+
 std::string SecondsText(std::chrono::duration<double> time) {
   std::array<char, 32> text{};
   std::snprintf(text.data(), text.size(), "%g s", time.count());
@@ -29,13 +39,17 @@ std::string SecondsText(std::chrono::duration<double> time) {
 
 }  // namespace
 
-// A request's place in one of the Swapper's lists.
+// A request's place in one of the Swapper's lists. It notes what the request's thread holds.
 class Swapper::Place {
  public:
   Place(Swapper& swapper, std::vector<Request*>& list, Request& request)
       : swapper_(swapper), list_(list), request_(request) {
     const auto order = [](const Request* each) { return std::pair(each->rank, each->since); };
     const std::lock_guard lock(swapper.mutex_);
+    for (const auto& device : swapper.devices_) {
+      if (device->Has(Holder())) request.blocked.push_back(device.get());
+      if (device->Has({.is_soft = true})) request.spares_coroutines_for = {};
+    }
     list.insert(std::ranges::upper_bound(list, order(&request), {}, order), &request);
   }
   Place(const Place&) = delete;
@@ -99,15 +113,6 @@ void Swapper::Prepare() {
 }
 
 std::optional<std::string> Swapper::Serve(Request& request) {
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& device : devices_) {
-      const bool allocates = device.get() == request.device && !request.wakes;
-      if (allocates || device->Has(Holder())) {
-        request.blocked.push_back(device.get());
-      }
-    }
-  }
   if (request.wakes) Census::Reclaim(request.device->heap());  // what was freed need not come back
   const Place place(*this, queue_, request);
   Deadline reclaim_at = Deadline::min();
@@ -115,12 +120,13 @@ std::optional<std::string> Swapper::Serve(Request& request) {
     RefuseInForkedChild();
     std::unique_lock lock(mutex_);
     if (request.wakes && request.device->TryHold(Holder(), false)) return std::nullopt;
+    if (request.is_worth_retrying && request.is_worth_retrying()) return std::nullopt;
     if (!is_transferring_) {
-      const bool is_next = FindNext() == &request;
+      const Request* next = FindNext();
+      const bool is_next = next == &request;
       if (!is_next) Want(request, {});
       try {
-        // A caller that cannot wait for blocks cannot wait behind those who do.
-        if ((is_next || !request.waits_for_blocks) && TakeTurn(request, lock)) {
+        if ((is_next || MayOvertake(request, next)) && TakeTurn(request, lock)) {
           if (request.wakes) continue;
           return std::nullopt;
         }
@@ -137,6 +143,14 @@ std::optional<std::string> Swapper::Serve(Request& request) {
     }
     if (SteadyNow() - request.since >= patience_) return ExplainTimeout(request);
   }
+}
+
+bool Swapper::MayOvertake(const Request& request, const Request* next) const {
+  // The next may be waiting for a coroutine whose task is queued behind this thread's in a pool.
+  const bool may_be_awaited = next != nullptr && next->SparesCoroutines() &&
+                              !request.SparesCoroutines() &&
+                              SteadyNow() - request.since >= brief_courtesy();
+  return may_be_awaited || !request.waits_for_blocks;
 }
 
 bool Swapper::TakeTurn(Request& request, std::unique_lock<std::mutex>& lock) {
@@ -160,14 +174,19 @@ void Swapper::Sleep(const std::shared_ptr<Swappable>& device) {
   if (device->Has(Holder())) {
     throw ConflictError(device->title + " cannot sleep inside one of its own use() blocks");
   }
-  Request request{device->heap(), device.get(), device->rank};
+  Request request{.heap = device->heap(),
+                  .device = device.get(),
+                  .rank = device->rank,
+                  .spares_coroutines_for = std::chrono::nanoseconds::max()};
   const Place place(*this, sleepers_, request);
   for (Backoff backoff;; backoff.Pause()) {
     RefuseInForkedChild();
     std::unique_lock lock(mutex_);
     if (device->is_closed) throw ClosedError(device->title + " is closed");
     Want(request, {device.get()});
-    const auto idle = is_transferring_ ? std::nullopt : device->CheckIdle(request.since);
+    const auto idle = is_transferring_
+                          ? std::nullopt
+                          : device->CheckIdle(request.since, request.SparesCoroutines());
     if (idle) device->ReleaseIdlePages();
     if (idle && device->TryClaim(*idle)) {
       Turn turn(*this, lock);
@@ -205,13 +224,8 @@ std::size_t Swapper::CountLackingBytes(const Request& request) const {
 bool Swapper::MayFit(const Request& request, const std::vector<Request*>& waiters) const {
   std::size_t bytes = 0;
   for (const auto& device : devices_) {
-    const auto blocks_it = [&](const Request* each) {
-      const bool is_suspended =
-          each != &request && !device->is_asleep && device->Has({each->thread, true});
-      return is_suspended || Lists(each->blocked, *device);
-    };
-    if (device.get() == request.device || std::ranges::any_of(waiters, blocks_it)) continue;
-    const bool is_held = device->IsHeld(request.thread);
+    if (device.get() == request.device || IsBlocked(*device, request, waiters)) continue;
+    const bool is_held = device->IsHeld(request.SparesCoroutines());
     if (is_held && !request.waits_for_blocks) continue;
     // A block may free all else that its device has. But an allocation waits only for models.
     if (request.wakes || device->is_used) bytes += device->CountOtherBytes(is_held);
@@ -230,7 +244,7 @@ std::optional<std::string> Swapper::ExplainIfHopeless(Request& request) const {
   if (!MayFit(request, {&request})) {
     std::string why = "Swapping out all that may leave would not make enough room.";
     for (const auto& device : InOrderOfLeaving(request)) {
-      if (!device->IsHeld(request.thread) ||
+      if (!device->IsHeld(request.SparesCoroutines()) ||
           (request.waits_for_blocks && !Lists(request.blocked, *device))) {
         continue;
       }
@@ -241,6 +255,15 @@ std::optional<std::string> Swapper::ExplainIfHopeless(Request& request) const {
   const auto last = std::find_if(queue_.rbegin(), queue_.rend(),
                                  [](const Request* each) { return !each->blocked.empty(); });
   if (last == queue_.rend() || *last != &request || FindNext() != nullptr) return std::nullopt;
+  // A block that still runs may free its temporaries. But it may be waiting for one of the waiters.
+  const auto has_running_block = [&](const auto& device) {
+    const auto blocks_it = [&](const Request* each) { return Lists(each->blocked, *device); };
+    return device->is_used && device->CountHolds() > std::ranges::count_if(queue_, blocks_it);
+  };
+  if (SteadyNow() - request.since < brief_courtesy() &&
+      std::ranges::any_of(devices_, has_running_block)) {
+    return std::nullopt;
+  }
   return "The room is held by use() blocks that are waiting for room themselves, and this one is "
          "the least urgent of them.";
 }
@@ -274,18 +297,14 @@ bool Swapper::WouldCrowd(const Request& request) const {
   for (const auto& device : devices_) {
     if (device.get() == request.device || device->IsHeld()) {
       if (device->is_used) needed_bytes += device->CountTemporariesToCome();
-      waiting_helps = waiting_helps || (device->IsHeld(request.thread) && !IsBlocked(*device) &&
-                                        device->CountMovableBytes() > 0);
+      waiting_helps = waiting_helps ||
+                      (device->IsHeld(request.SparesCoroutines()) &&
+                       !IsBlocked(*device, request, queue_) && device->CountMovableBytes() > 0);
     } else {
       room_bytes += device->CountMovableBytes() + device->CountIdleBytes();
     }
   }
   return waiting_helps && needed_bytes > room_bytes;
-}
-
-bool Swapper::IsBlocked(const Swappable& device) const {
-  return std::ranges::any_of(queue_,
-                             [&](const Request* each) { return Lists(each->blocked, device); });
 }
 
 bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
@@ -316,7 +335,7 @@ bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
     };
     const auto idle = std::ranges::any_of(queue_, is_about_to_hold)
                           ? std::nullopt
-                          : device->CheckIdle(request.since);
+                          : device->CheckIdle(request.since, request.SparesCoroutines());
     if (!idle) {
       busy.push_back(device.get());
       continue;
@@ -332,7 +351,7 @@ bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
   const bool is_enough = count_missing() == 0 && !would_crowd;
   for (Swappable* device : busy) {
     if (is_enough || (count_missing() == 0 && !wanted.empty())) break;
-    if (device->rank < request.rank || IsBlocked(*device)) continue;
+    if (device->rank < request.rank || IsBlocked(*device, request, queue_)) continue;
     wanted.push_back(device);
     leaving_bytes += device->CountMovableBytes();
   }

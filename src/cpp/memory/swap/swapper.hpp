@@ -21,13 +21,21 @@ class Swapper {
     int rank;
     std::size_t spare_bytes = 0;  // that the card must have free, beyond the pages of a wake
     bool wakes = false;           // and so ends with a hold on the device
-    // The devices whose blocks cannot end while it waits. Serve adds those of its thread.
+    // The devices whose blocks cannot end while it waits. Those of its thread are added.
     std::vector<const Swappable*> blocked = {};
     bool waits_for_blocks = true;
+    // Ends the wait of an allocation whose own device has freed something.
+    std::function<bool()> is_worth_retrying = nullptr;
+    // How long soft holds count against it. They never do in a thread that has one.
+    std::chrono::nanoseconds spares_coroutines_for{0};
 
     Deadline since = std::chrono::steady_clock::now();
     std::thread::id thread = std::this_thread::get_id();
     std::vector<const Swappable*> wanted = {};  // which admit no new block that can wait
+
+    bool SparesCoroutines() const {
+      return std::chrono::steady_clock::now() - since < spares_coroutines_for;
+    }
   };
 
   // `patience` is how long a request waits for other devices.
@@ -50,6 +58,10 @@ class Swapper {
   bool is_used() const noexcept { return is_used_; }
   // How long to hold back for others' sake. Not for good, as their blocks may be waiting for ours.
   std::chrono::nanoseconds courtesy() const noexcept { return patience_ / 2; }
+  // The same where that is common, as in a thread pool.
+  std::chrono::nanoseconds brief_courtesy() const noexcept {
+    return std::min<std::chrono::nanoseconds>(std::chrono::seconds(1), courtesy());
+  }
   SwapSpace& space() const noexcept { return *space_; }
 
  private:
@@ -62,12 +74,12 @@ class Swapper {
   bool MayFit(const Request& request, const std::vector<Request*>& waiters) const;
   // The first in the queue whose room is not kept by other waiters. Null in a deadlock.
   const Request* FindNext() const;
+  bool MayOvertake(const Request& request, const Request* next) const;
   std::optional<std::string> ExplainIfHopeless(Request& request) const;
   std::vector<std::shared_ptr<Swappable>> InOrderOfLeaving(const Request& request) const;
   // Whether a wake would leave the open blocks, and its own, too little room for their temporaries.
   // They would then wait for each other, and one would fail.
   bool WouldCrowd(const Request& request) const;
-  bool IsBlocked(const Swappable& device) const;
   // Has idle devices sent out for what the request lacks. False if they are not enough.
   bool MakeRoom(Request& request, Transfer& transfer);
   void Want(Request& request, std::vector<const Swappable*> devices);

@@ -67,7 +67,7 @@ class _Waking:
     def run(self, memory: Memory, enclosing: list[Memory]) -> None:
         failure = None
         try:
-            core.wake(memory, enclosing)
+            core.wake_for_coroutine(memory, enclosing)
         except Exception as error:
             failure = error.with_traceback(None)
         with contextlib.suppress(RuntimeError):  # the loop is closed
