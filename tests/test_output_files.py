@@ -141,7 +141,8 @@ def test_convert_replaces_only_what_it_wrote_in_that_form(cli, folder, form):
     assert cli(*command.split(), "out").code == 0
     assert Path("out").read_bytes() != before
     other = "json" if form == "text" else "text"
-    assert_refused(cli, f"convert out --gpu t4 --to {other} -o", "out", "exists and is not")
+    assert_refused(cli, f"convert config.pbtxt --to {other} -o", "out", "exists and is not")
+    assert_refused(cli, f"convert out --gpu t4 --to {form} -o", "out", "this is an input")
     Path("out").write_bytes(before + b"\nserve(config)\n")
     assert_refused(cli, command, "out", "exists and is not")
 

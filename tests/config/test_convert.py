@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpustream import load_config, parse_config
+from gpustream import parse_config
 from gpustream.config.editing import set_field
 from refusals import Refusal
 
@@ -117,13 +117,16 @@ def test_reads_stdin_and_writes_binary(cli, tmp_path, monkeypatch):
     assert (outcome.code, (tmp_path / "out").read_bytes()) == (0, b"8\x01")
 
 
-def test_edits_a_serving_file_in_place(cli, tmp_path):
-    path = tmp_path / "platform.conf"
-    path.write_bytes((SAMPLES / "serving_platform_packed_any.conf").read_bytes())
-    assert (
-        cli("convert", path, "--set", "placement_period=3", "--to", "serving", "-o", path).code == 0
-    )
-    assert load_config(path) == parse_config("placement_period: 3 allow_soft_placement: true")
+def test_an_input_is_not_replaced_in_its_own_form(cli, tmp_path):
+    (path := tmp_path / "config").write_text(content := "# Why.\nplacement_period: 1\n")
+    outcome = cli("convert", path, "--set", "placement_period=3", "--to", "text", "-o", path)
+    assert (outcome.code, path.read_text()) == (2, content)
+    assert "this is an input" in outcome.stderr
+
+
+def test_a_file_of_comments_is_no_config_to_replace(cli, tmp_path):
+    (path := tmp_path / "notes.md").write_text("# To do\n")
+    assert (cli("convert", "--to", "text", "-o", path).code, path.read_text()) == (2, "# To do\n")
 
 
 def test_what_surrounds_a_config_is_not_dropped_in_silence(cli, tmp_path):

@@ -68,14 +68,8 @@ def command(
         read = replace(read_config(config), env=read.env)
     data = _as_file(dump_config(read, to, name=name, gpus=gpu or None))
     to = known_form(to, (*WRITE_FORMS, *DEVICE_FORMS))
-    # A named CONFIG does not count as an input, so that it can be edited in place, in its form.
-    inputs = [source if source == "-" else None, *(gpu or ())]
-    check_output(
-        output,
-        f"just a config as {to}",
-        partial(_holds_only, to, has_unknown_fields(read.config)),
-        inputs,
-    )
+    is_kind = partial(_holds_only, to, has_unknown_fields(read.config))
+    check_output(output, f"just a config as {to}", is_kind, [source, *(gpu or ())])
     write_atomically(output, data)
 
 
@@ -97,10 +91,12 @@ def _read(source: str, form: str | None) -> ReadConfig:
 
 
 def _holds_only(form: str, expects_unknown: bool, path: str) -> bool:
+    data = read_bytes(path, MAX_LOG_BYTES)
     if form in CODE_FORMS:
-        return is_written_code(decode_text(read_bytes(path, MAX_LOG_BYTES), path), form)
+        return is_written_code(decode_text(data, path), form)
     old = read_config(path, form=form)
     # Many other bytes pass for unknown fields, which are believed only if the new config has some.
     is_odd = has_unknown_fields(old.config) and not expects_unknown
     is_inside = old.left_out or (old.line and not old.slices)
-    return old.form == form and not (is_odd or is_inside)
+    is_notes = b"#" in data and not (old.config.ByteSize() or old.slices)  # all are comments
+    return old.form == form and not (is_odd or is_inside or is_notes)
