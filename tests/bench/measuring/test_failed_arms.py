@@ -120,8 +120,7 @@ def test_no_verdict_gate_or_plot_vouches_for_a_failed_arm(open_simulated, tmp_pa
     assert "inconclusive: the priority arm or the equal arm failed" in without.verdict
     both = dataclasses.replace(without, arms=whole.arms + without.arms)
     both = verdict.concluded(both, arm, objective)
-    assert verdict.is_conclusive(whole)
-    assert not verdict.is_conclusive(both)
+    assert "inconclusive" not in whole.verdict.lower()
     assert f"is inconclusive under {LOADS[1]}" in both.verdict
     assert (both.gate.passed, both.gate.inconclusive) == (False, True)
     assert f"{arm} under {LOADS[1]} was left out: it broke" in both.gate.reason

@@ -72,7 +72,7 @@ def test_a_whole_verdict():
 def test_what_is_said_of_one_load(given, said):
     measured = report(arms(**given))
     assert said in verdict.verdict(measured)
-    assert verdict.is_conclusive(measured) != said.startswith("Inconclusive")
+    assert ("inconclusive" in verdict.verdict(measured).lower()) == ("Inconclusive" in said)
 
 
 def test_host_time_gives_no_verdict_and_passes_no_gate():

@@ -65,12 +65,6 @@ def verdict(report: ReportData, objective: Objective | None = None) -> str:
     return sentence(report, f"{effect}; {_about_the_aim(report, objective)}")
 
 
-def is_conclusive(report: ReportData) -> bool:
-    """Whether the figures show what priority does under every load."""
-    effects = map(_effect, report.loads.values())
-    return not (why_nothing_can_be_said(report) or any(each in _UNDECIDED for each in effects))
-
-
 def why_nothing_can_be_said(report: ReportData) -> str | None:
     alone = [arms["alone"] for arms in report.loads.values()]
     if has_note(report, HOST_TIME_ONLY):
