@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -25,10 +24,8 @@ _STARTS_PROCESS = re.compile(r"subprocess\.[\w().]+|os\.(system|popen|(exec|spaw
 
 class Calls(Expressions):
     drafts: list[Message]
+    targets: list[Function]  # of threads and processes
     discarded: ast.expr | None = None  # the call that is a statement by itself
-
-    @abstractmethod
-    def run_function(self, function: Function, call: Call) -> Any: ...
 
     def call(self, node: ast.Call) -> Any:
         owner, method = Unknown(), ""
@@ -41,11 +38,11 @@ class Calls(Expressions):
         call = Call(values, {str(k): v for k, v in keywords.items()}, node.lineno, rest or more)
         if isinstance(node.func, ast.Attribute) and not isinstance(owner, Unknown):
             return self._call_method(node.func.value, owner, method, call)
-        if isinstance(function, Function):
-            return self.run_function(function, call)
         path = function.path if isinstance(function, Unknown) else ""
-        if path in self.survey.classes:
+        if path in self.survey.classes or path.endswith("Namespace"):
             return self.instance(path, call)
+        if isinstance(function := self.attributes.get(f"{path}.__call__", function), Function):
+            return self.run_function(function, function.given or call)
         if path.startswith("super()") and (inherited := self.scope.get("<base>", {}).get(method)):
             instance = getattr(self.scope.get("self"), "path", "")
             if isinstance(inherited, Function):
@@ -62,6 +59,7 @@ class Calls(Expressions):
         if not isinstance(start := members.get("__init__"), Function):  # as with a dataclass
             members = ({} if call.values or call.rest else members) | call.keywords
             self.process.hand_on(call)
+            start = members.get("__post_init__")
         for name, value in members.items():
             is_method = isinstance(value, Function)
             self.attributes[f"{path}.{name}"] = replace(value, owner=path) if is_method else value
@@ -139,6 +137,10 @@ class Calls(Expressions):
             raise Raised("SystemExit", call.line)
         if re.fullmatch(r"(hvd|horovod[\w.]+)\.local_rank", path):
             return self.default("local_rank()", 0, self.survey.matters(node))
+        if path == "map" and isinstance(first, Function) and isinstance(second, list):
+            return [self.run_function(first, Call([each], {}, call.line)) for each in second[:]]
+        if isinstance(target := call.keywords.get("target"), Function):
+            path = self._keep_target(target, path, call)
         if _CALLS_MAIN.fullmatch(path):
             if isinstance(main := call.named("main")[0] or self.scope.get("main"), Function):
                 return self.run_function(main, Call([], {}, 0))
@@ -155,6 +157,17 @@ class Calls(Expressions):
         elif not effects.in_tensorflow(path):
             self._lend(path, call, node)
         return self.process.call(path, call, self.is_sure)
+
+    def _keep_target(self, target: Function, path: str, call: Call) -> str:
+        """A thread runs it here once it is started. A process is followed in a run of its own."""
+        given = Call(call.keywords.get("args", []), call.keywords.get("kwargs", {}), call.line)
+        if not (isinstance(given.values, list | tuple) and isinstance(given.keywords, dict)):
+            given = Call([], {}, call.line, Unknown())
+        self.targets.append(replace(target, given=given))
+        if path.endswith("Thread"):
+            path += f"#{len(self.targets)}"
+            self.attributes[f"{path}().start"] = self.targets[-1]
+        return path
 
     def _lend(self, path: str, call: Call, node: ast.Call) -> None:
         """Code in another file may change what it gets, or call a function that changes globals."""
@@ -188,7 +201,7 @@ class Calls(Expressions):
             is_open = given.get("required") or self.options.get(name, value) != value
             self.options[name] = Unknown(name) if is_open or value == Unknown() else value
 
-    def assign(self, target: ast.expr, value: Any) -> None:
+    def assign(self, target: ast.expr | None, value: Any) -> None:
         if not (self.is_sure or isinstance(value, Unknown | Function)):
             self.process.hand_on(value)
             value = Unknown()

@@ -8,13 +8,16 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-#: These make the devices with no config, whatever `tf.config` says.
-PROBES = re.compile(r".*list_local_devices|test\.(gpu_device_name|is_gpu_available)")
+#: These make the devices whatever `tf.config` says. The last of their parameters is the config.
+PROBES = {
+    **{"gpu_device_name": (), "is_gpu_available": (), "list_local_devices": ("session_config",)},
+    "create_local_server": ("config",),
+    "Server": ("server_or_cluster_def", "job_name", "task_index", "protocol", "config"),
+}
 _HARMLESS = re.compile(
     r"(config|debugging|autograph|logging|flags|app|sysconfig|compat|nest|errors|gfile|io\.gfile"
-    r"|python\.(platform|util)|distribute\.cluster_resolver|experimental\.numpy"
-    r"(?=\.experimental_enable))\..*"
-    r"|(lite|train)\.(?!Server)[\w.]+"
+    r"|python\.(platform|util)|distribute\.cluster_resolver)\..*"
+    r"|experimental\.numpy\.experimental_enable.*|(lite|train)\.[\w.]+"
     r"|get_logger.*|test\.is_built\w+|(\w+\.)*set_(random_)?seed|(en|dis)able_\w+|executing_eagerly"
     r"|(reset|get)_default_graph.*|Graph.*|Run(Options|Metadata)|function|custom_gradient|name_scope"
     r"|Tensor(Spec|Shape)|as_dtype|\w+_initializer|io\.(\w+Feature|TFRecordWriter.*)|data\.Options"
@@ -43,7 +46,7 @@ _WHEN_EAGER = re.compile(
 # In a graph, ops are only recorded. These may open a session of their own.
 _MAY_RUN_A_GRAPH = re.compile(
     r"(keras|estimator|distribute)\.(applications.*|.*(Strategy|load_model|_weights|_session"
-    r"|\.(fit|predict|evaluate|train)\w*))|train\.(Server|Supervisor\(\)\.).*"
+    r"|\.(fit|predict|evaluate|train)\w*))|train\.Supervisor\(\)\..*"
 )
 
 
@@ -53,6 +56,13 @@ def in_tensorflow(path: str) -> str:
         return path.removeprefix("tf_")
     found = re.match(r"(tensorflow|tf)\.(?:(?:_api|compat)\.v[12]\.|python\.(?=keras))*(.*)", path)
     return found[2] if found else ""
+
+
+def traces_a_function(name: str) -> Literal["yes", "no", "maybe"]:
+    """In TensorFlow 2, that makes the devices even while a graph is built."""
+    if re.fullmatch(r"data\.(TFRecordDataset|.*\.(map|filter|from_generator))", name):
+        return "yes"
+    return "maybe" if name in ("cond", "while_loop", "map_fn") else "no"
 
 
 def makes_devices(name: str, is_eager: bool, builds_layers: bool) -> Literal["yes", "no", "maybe"]:

@@ -18,7 +18,14 @@ from gpustream.deployed.python.process import Process
 from gpustream.deployed.python.survey import Survey
 from gpustream.deployed.python.texts import Texts
 from gpustream.deployed.python.tf_config import Physical
-from gpustream.deployed.python.values import MAX_ITEMS, Raised, Unknown, first_unknown
+from gpustream.deployed.python.values import (
+    MAX_ITEMS,
+    Call,
+    Function,
+    Raised,
+    Unknown,
+    first_unknown,
+)
 
 _MAX_STEPS = 2_000_000
 _HOLDS_OPTIONS = re.compile(r"(parse_(known_)?args\(\)(\[\])?|\bFLAGS|^(args|opts?))$")
@@ -44,6 +51,8 @@ class Expressions(ABC):
     def call(self, node: ast.Call) -> Any: ...
     @abstractmethod
     def assign(self, target: ast.expr, value: Any) -> None: ...
+    @abstractmethod
+    def run_function(self, function: Function, call: Call) -> Any: ...
 
     def value(self, node: ast.expr | None) -> Any:
         self.survey.steps += 1
@@ -89,7 +98,7 @@ class Expressions(ABC):
                 if (holds := self.holds(node.test, self.survey.matters(node))) is not None:
                     return self.value(node.body if holds else node.orelse)
             case ast.Lambda():
-                return Unknown()
+                return Function(self.survey.lambdas[node], self.scope)
             case ast.JoinedStr():
                 return self._f_string(node)
             case ast.NamedExpr():
@@ -101,7 +110,6 @@ class Expressions(ABC):
                 return self.value(node.value)
             case _ if hasattr(node, "generators"):
                 self.value(node.generators[0].iter)
-                return Unknown()
         with self.perhaps():
             inner = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
             self.process.hand_on(list(map(self.value, inner)))
@@ -153,7 +161,11 @@ class Expressions(ABC):
             is_known = isinstance(owner, Physical) and name in ("device_type", "name")
             return getattr(owner, name) if is_known else Unknown()
         if (path := f"{owner.path}.{name}") in self.attributes:
-            return self.attributes[path]
+            found = self.attributes[path]
+            marks = found.node.decorator_list if isinstance(found, Function) else []
+            if any(ast.unparse(mark).endswith("property") for mark in marks):
+                return self.run_function(found, Call([], {}, found.node.lineno))
+            return found
         if name in self.options and _HOLDS_OPTIONS.search(owner.path):
             return self.default(name, self.options[name], name in self.survey.wanted)
         is_version = effects.in_tensorflow(path) == "__version__" and self.process.is_eager

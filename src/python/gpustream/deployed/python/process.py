@@ -16,6 +16,7 @@ from gpustream.deployed.python.tf_config import LOGICAL, SETTERS, TfConfig, of_t
 from gpustream.deployed.python.values import Call, Raised, Unknown, within
 
 _OPENS_SESSION = re.compile(r"(Interactive|train\.MonitoredTraining)?Session")
+_RUNS_ESTIMATOR = re.compile(r"estimator\.(.*\.)?(train|evaluate|predict)\w*")
 _SHAPES = "Input|input_(shape|dim)"
 _MASK, _GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
 
@@ -23,6 +24,7 @@ _MASK, _GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
 class Process:
     def __init__(self, gpu_count: int, is_eager: bool) -> None:
         self.gpu_count, self.is_eager, self.counts_gpus = gpu_count, is_eager, False
+        self._is_version_2 = is_eager  # as it is at the start
         self.tf_config, self.notices = TfConfig(gpu_count), list[Notice]()
         #: The variables that take effect, each with its line.
         self.env: dict[str, tuple[Any, int]] = {}
@@ -36,6 +38,7 @@ class Process:
         #: The code's own configs among the openings, each with its index there.
         self.configs: list[tuple[ReadConfig, int]] = []
         self.opened: list[Message] = []
+        self._estimators: list[Message] = []  # the configs of those that have not run yet
         #: The configs that code elsewhere has got, each with the number of openings before that.
         self.handed_on: dict[int, tuple[Message, int]] = {}
         #: The configs that a function of another file has got, which may have changed them.
@@ -57,22 +60,32 @@ class Process:
             [kind], state = call.named("device_type"), self.tf_config
             devices = state.physical if last.startswith("list") else state.visible
             return kind if isinstance(kind, Unknown) else of_type(devices, kind)
-        if effects.PROBES.fullmatch(name):
+        if last in effects.PROBES and name:
             return self._probe(last, call)
         if name in ("test.is_built_with_cuda", "test.is_built_with_gpu_support"):
             return True
         if _OPENS_SESSION.fullmatch(name or path):
+            if self._is_version_2 and last.startswith("Monitored"):  # as it builds its Saver
+                self._suspect(last, line)
             self._open_session(last, call.named("target", "graph", "config")[2], line)
         elif found := re.fullmatch(r"(en|dis)able_(eager_execution|v2_behavior)", name):
-            if not self.is_eager:  # or else TensorFlow passes over the call, and its config
+            if not self.is_eager:
                 self.hand_on(call)
+            elif call.named("config")[0]:  # TensorFlow passes over the call, and its config
+                self._suspect(last, line)
             self.is_eager = found[1] == "en"
         else:
             self.hand_on(call)
+            self._estimators += self.receive(call.keywords.get("session_config"))
+            while self._estimators and _RUNS_ESTIMATOR.fullmatch(name):  # its session opens here
+                config = self._estimators.pop()
+                self.handed_on[id(config)] = (config, len(self.openings))
             self._has_shape |= bool(re.search(_SHAPES, " ".join([last, *call.keywords])))
             given = " ".join(each.path for each in within(call) if isinstance(each, Unknown))
             builds = self._has_shape and bool(re.search(r"\.(Dense|Conv|Embedding)", given))
             effect = name and effects.makes_devices(name, self.is_eager, builds)
+            if effect == "no" and self._is_version_2:
+                effect = effects.traces_a_function(name)
             if effect == "yes" and is_sure:
                 self.use_devices(last, line)
             elif effect in ("yes", "maybe"):
@@ -101,9 +114,9 @@ class Process:
         if self.suspect and self.tf_config.lines and not self.openings:
             self._doubt(f"If it does not, {name}() makes them without the settings.", call.line)
             self.use_devices(self.suspect.place, self.suspect.line or 0)
-        [config] = call.named("session_config") if name == "list_local_devices" else [None]
+        *_, config = None, *call.named(*effects.PROBES[name])
         self._open_session(name, config or Message(CONFIG, 0), call.line)
-        self.counts_gpus |= name != "list_local_devices"
+        self.counts_gpus |= "gpu" in name
         answers = {"gpu_device_name": "/device:GPU:0" if self.gpu_count else ""}
         return {**answers, "is_gpu_available": self.gpu_count > 0}.get(name, Unknown(f"{name}()"))
 
@@ -116,7 +129,8 @@ class Process:
         for lent, borrower in self.lent.values():
             if lent is config or isinstance(config, Unknown):
                 lent.layers.append(borrower)
-        if config is None or self.receive(config):
+        self.receive(config)
+        if config is None or isinstance(config, Message):
             self._open(config or self.tf_config.config(), name, line)
         else:
             self._suspect(name, line)

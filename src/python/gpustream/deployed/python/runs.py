@@ -53,8 +53,8 @@ class Run(Statements):
             self.refusal = Unreadable("too-deep", "this code is nested too deeply to follow")
 
     def _call_from_outside(self, node: Definition, choices: Mapping[str, bool]) -> None:
-        """Nothing says when it is called, so it gets a process with no devices and no settings."""
-        self.scope["__name__"] = "imported"
+        """It gets a process with no devices and no settings. Only a target has known arguments."""
+        self.scope["__name__"] = "__main__" if node.name in self.survey.targets else "imported"
         with suppress(Raised):
             self.run(self.survey.tree.body)
         methods = {f.node: f for f in self.attributes.values() if isinstance(f, Function)}
@@ -68,10 +68,16 @@ class Run(Statements):
                 is_plain = isinstance(value, int | float | str | None)
                 if is_plain and len(self.survey.stores.get(path.split(".")[-1], ())) > 1:
                     table[path] = Unknown(path)
-        old, self.process = self.process, Process(self.process.gpu_count, self.process.is_eager)
-        self.process.env, self.process.counts_gpus = old.env, old.counts_gpus
+        old, new = self.process, Process(self.process.gpu_count, self.survey.is_eager)
+        new.env, new.counts_gpus, new.is_eager = old.env, old.counts_gpus, old.is_eager
         self.choices, self.given_choices, self.drafts, self.session_arguments = {}, choices, [], {}
-        self.process.hand_on(self.run_function(function, Call([], {}, 0)))
+        targets = {repr(each.given): each for each in self.targets if each.node is node}
+        for number, target in enumerate(targets.values(), 1):  # each is one of the ways
+            function, self.choices = target, {f"it is process {number}": True}
+            if choices.get(f"it is process {number}", True):
+                break
+        self.process = new
+        new.hand_on(self.run_function(function, function.given or Call([], {}, 0)))
 
     def configs(self, received: set[tuple[int, str]], as_written: bool) -> list[ReadConfig]:
         """A config that no run has `received` is given `as_written`, or as what runs instead."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,13 @@ from gpustream.deployed.python.survey import Definition
 from gpustream.deployed.python.values import Call, Function, Raised, Unknown
 
 _MAX_CALL_DEPTH = 12
+_ANY_ERROR = {"Exception", "BaseException"}
 
 
 class Statements(Calls):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.drafts, self.called = [], set[ast.AST]()
+        self.drafts, self.targets, self.called = [], [], set[ast.AST]()
         #: The functions and loops that are running.
         self._inside: list[ast.stmt] = []
 
@@ -89,15 +91,16 @@ class Statements(Calls):
         items, jump = None if isinstance(node, ast.While) else self.value(node.iter), None
         if not (isinstance(items, list | tuple | dict) and self.may_repeat(node, len(items))):
             if not self.survey.matters(node):
-                self.assign(getattr(node, "target", None), Unknown())  # type: ignore[arg-type]
-                return self._perhaps(node.body, node.orelse)  # type: ignore[func-returns-value]
+                self.assign(getattr(node, "target", None), Unknown())
+                self._perhaps(node.body, node.orelse)
+                return None
             # One pass stands for all, but two servers may not fit where one does.
             items = [Unknown()] * (2 if self.survey.starts_a_server(node) else 1)
             self.forget(node)
         self._inside.append(node)
         try:
             for item in list(items):
-                self.assign(getattr(node, "target", None), item)  # type: ignore[arg-type]
+                self.assign(getattr(node, "target", None), item)
                 if isinstance(jump := self.run(node.body), ast.Break | ast.Return):
                     return jump if isinstance(jump, ast.Return) else None
         finally:
@@ -110,8 +113,10 @@ class Statements(Calls):
             path = getattr(self.value(item.context_expr), "path", "")
             if path.endswith(("Session()", "as_default()")) and "writer" not in path:
                 self.process.is_eager, builds_a_graph = False, True
-            if item.optional_vars:
-                self.assign(item.optional_vars, Unknown(path))
+            value = Unknown(path)
+            if isinstance(enter := self.attributes.get(f"{path}.__enter__"), Function):
+                value = self.run_function(enter, Call([], {}, node.lineno))
+            self.assign(item.optional_vars, value)
         jump = self.run(node.body)
         self.process.is_eager = was_eager if builds_a_graph else self.process.is_eager
         return jump
@@ -120,9 +125,12 @@ class Statements(Calls):
         try:
             jump = self.run(node.body)
         except Raised as raised:
-            if not (handlers := [each for each in node.handlers if _catches(each, raised)]):
+            kinds = set() if raised.kind == "SystemExit" else {raised.kind, *_ANY_ERROR}
+            if not (handlers := [each for each in node.handlers if kinds & _kinds(each)]):
                 raise
-            if raised.cause and self.process.gpu_count:
+            # Code that names IndexError expects hosts without that GPU.
+            is_expected = raised.kind == "IndexError" and raised.kind in _kinds(handlers[0])
+            if raised.cause and self.process.gpu_count and not is_expected:
                 self.process.fail(raised, f"catches {raised.kind} and runs on without the setting")
             jump = self.run(handlers[0].body)
         else:
@@ -187,7 +195,5 @@ class Statements(Calls):
         return own
 
 
-def _catches(handler: ast.ExceptHandler, raised: Raised) -> bool:
-    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    names = {ast.unparse(kind) if kind else "Exception" for kind in kinds}
-    return raised.kind != "SystemExit" and bool(names & {raised.kind, "Exception", "BaseException"})
+def _kinds(handler: ast.ExceptHandler) -> set[str]:
+    return set(re.findall(r"[\w.]+", ast.unparse(handler.type))) if handler.type else _ANY_ERROR

@@ -6,6 +6,7 @@ import ast
 import re
 from bisect import bisect_left
 from collections import defaultdict
+from typing import Any
 
 from gpustream.deployed.python import texts
 from gpustream.deployed.python.tf_config import SETTERS
@@ -45,6 +46,8 @@ class Survey:
             if _SETS.fullmatch(word) or texts.is_sign(word):
                 signs.update(range(node.lineno, (node.end_lineno or 0) + 1))
         self._signs = sorted(signs)
+        self.lambdas = {node: _as_function(node) for node in nodes if isinstance(node, ast.Lambda)}
+        self.targets = set(re.findall(r"target ?= ?(?:\w+\.)*(\w+)", text))
         self.functions = [node for node in nodes if isinstance(node, Definition)]
         self.sets_something = bool(signs)
         self.setting_functions = list(filter(self.matters, self.functions))
@@ -56,11 +59,10 @@ class Survey:
             signs.update(*(self.reads[each.name] for each in filter(self.matters, callable_)))
         self._jumps = sorted(node.lineno for node in nodes if isinstance(node, _Jump))
         self.classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
-        #: The names whose defaults are worth a note. Following the code adds those of conditions.
-        self.wanted_lines = signs
         for _ in range(3):
             signs.update(*(self.stores[name] for name in self._read_on(signs)))
-        self.wanted = self._read_on(signs)
+        #: The names whose defaults are worth a note. Following the code adds those of conditions.
+        self.wanted, self.wanted_lines = self._read_on(signs), signs
 
     def want(self, test: ast.expr) -> None:
         self.wanted.update(re.findall(r"\w+", ast.unparse(test)))
@@ -84,6 +86,12 @@ class Survey:
     def is_spare(self, node: Definition) -> bool:
         """Whether it is a plain function that the file never mentions."""
         return not (self.reads[node.name] or node.decorator_list or node.col_offset)
+
+
+def _as_function(node: ast.Lambda) -> Any:
+    function: Any = ast.copy_location(ast.parse("def f(): return").body[0], node)
+    function.args, function.body = node.args, [ast.copy_location(ast.Return(node.body), node)]
+    return function
 
 
 def _any_in(lines: list[int], first: int, last: int | None) -> bool:

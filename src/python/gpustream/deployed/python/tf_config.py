@@ -80,7 +80,7 @@ class TfConfig:
             self.logical[first] = list(parts)
         elif path == _REWRITERS:
             known = ConfigProto().graph_options.rewrite_options.DESCRIPTOR.fields_by_name
-            for key in known.keys() & (first if isinstance(first, dict) else ()):
+            for key in filter(known.get, first if isinstance(first, dict) else ()):
                 toggle = 1 if first[key] else 2
                 self.fields[f"{path}.{key}"] = toggle if known[key].enum_type else first[key]
         elif path == _JIT:

@@ -30,8 +30,8 @@ class Unknown:
 class Function:
     node: ast.FunctionDef | ast.AsyncFunctionDef
     scope: ChainMap[str, Any] = field(repr=False)
-    #: For a method: the name of its class, which stands for each instance too.
-    owner: str = ""
+    owner: str = ""  # for a method, the path of its class or instance
+    given: Call | None = None  # the arguments that a thread or a process starts it with
 
 
 class Call(NamedTuple):
