@@ -76,9 +76,10 @@ def compare(seed):
         results = [error]
     for each in results:
         if isinstance(each, ReadConfig):
-            is_open = any(notice.field == MASK for notice in each.notices)
+            unknown = {notice.field for notice in each.notices if notice.code == "value-unknown"}
+            is_open = MASK in unknown
             mask = None if is_open else each.env.get(MASK, "none")
-            flag = None if any(n.field != MASK for n in each.notices) else each.config
+            flag = None if unknown - {MASK} else each.config
             number = each.config.inter_op_parallelism_threads
             read[number].add((flag and str(flag.intra_op_parallelism_threads), mask))
         else:

@@ -58,6 +58,9 @@ TOGETHER = [
     (services(*[f"environment: [{GROWTH}=true]"] * 2), set()),
     (services(f"{SMALL}, deploy: {{replicas: 4}}"), SHARED),
     (services(f"{SMALL}, scale: 3"), set()),
+    (services(BIG) + "  more: {extends: s0}", SHARED),
+    (services(BIG) + f"  more: {{extends: {{service: s0}}, {SMALL}}}", set()),
+    (services("env_file: a.env", "env_file: b.env"), MAYBE),
     (services(f"{BIG}, profiles: [a]", f"{BIG}, profiles: [b]"), set()),
     (services(f"{BIG}, profiles: [a]", BIG), SHARED),
     (services(*(f"{BIG}, environment: [CUDA_VISIBLE_DEVICES={i}]" for i in "01")), set()),
@@ -195,7 +198,8 @@ def test_a_file_that_only_sets_variables(validate, text, value, codes):
             "#!/bin/sh\nexport TF_VAR_gpu=1 TF_LOG=1 CUDA_VISIBLE_DEVICES=0\na",
             "no-server-in-script",
         ),
-        (f"#!/bin/sh\n{GROWTH}=true\npython a.py", "no-server-in-script"),
+        ("import a\na.allow_growth = True\na.set_visible_device_list('0')", "other-kind"),
+        ("def f(c):\n  'Takes a ConfigProto().'\n  return c", "other-kind"),
         ("tritonserver --model-repository=/models", "no-tensorflow"),
         ("FROM nvcr.io/nvidia/tritonserver:24.01-py3\nCMD tritonserver --a", "no-tensorflow"),
         (f"{RUN} nvidia/tritonserver:26.09-vllm-python-py3 tritonserver --a=/tf", "no-tensorflow"),
@@ -214,6 +218,24 @@ def test_what_shows_no_tensorflow_has_no_config(text, code):
 )
 def test_variables_do_not_hide_the_files_one_config(text):
     assert parse_config(text).gpu_options.per_process_gpu_memory_fraction == 0.5
+
+
+@pytest.mark.parametrize(
+    ("rest", "codes"),
+    [
+        ("python a.py", {"flag-ignored"}),
+        (f"{SERVE}=0.5", {"flag-ignored"}),
+        (f"echo a; export {GROWTH}; python a.py", set()),
+        (f"{RUN} -e {GROWTH}=${GROWTH} {GPU_IMAGE}", set()),
+    ],
+)
+def test_a_variable_that_is_not_exported(validate, rest, codes):
+    assert faults(validate(f"#!/bin/sh\n{GROWTH}=true\n{rest}")) == codes
+
+
+def test_an_image_with_an_underscore_is_a_server(validate):
+    [result] = validate("version=$(cat v)\ndocker run --gpus all a/tensorflow_serving:$version")
+    assert len(result["devices"]) == 2
 
 
 @pytest.mark.parametrize("indent", [None, 2, "\t"])

@@ -317,6 +317,7 @@ def _read_text(text: str, form: str | None, depth: int = 0) -> list[Found]:
 
         if found:
             return found
+        is_guess |= form == "python" and fault.code == "built-by-code"
         raise (without_guesses(fault, text) if is_guess else fault) from None
 
 

@@ -13,6 +13,7 @@ from gpustream._util.wording import nearest
 from gpustream.config.notices import NoConfig
 from gpustream.config.schema import ConfigProto
 from gpustream.deployed import builders
+from gpustream.deployed.python.parsing import parse
 
 _KINDS = {
     "Python": r"^(import [\w.]+( as \w+|(, \w+)*)$|from [\w.]+ import |def \w+\(.*:$)",
@@ -28,6 +29,7 @@ _KINDS = {
 _GUESSES = ("unknown-field", "misplaced-field", "syntax", "not-json", "wrong-type", "no-config")
 _COMMENTED = re.compile(r"(?<!\S)(#(?!define)|//)")
 _WRAPPERS = ("platform_configs", "default_session_config", "job_name", "task_index", "memory_limit")
+_JAVA = re.compile(r"(?m);$|\.newBuilder")
 _HEAD = 1 << 16
 _MAX_WORDS = 200
 _MAX_CALLS = 100
@@ -41,9 +43,11 @@ def kind_of(text: str) -> str | None:
 
 def without_guesses(fault: Unreadable, text: str) -> Unreadable:
     """`fault`, unless it speaks of fields and syntax where `text` is no config at all."""
-    if fault.code not in _GUESSES:
+    # Python's reader has found no config in valid Python. A line of Java can pass for Python.
+    is_python = fault.code == "built-by-code" and not _JAVA.search(text) and parse(text)
+    if not (is_python or fault.code in _GUESSES):
         return fault
-    if kind := kind_of(text):
+    if kind := "Python" if is_python else kind_of(text):
         cause = f"no config was found: this looks like {kind}, and nothing shows one in it"
         return NoConfig("other-kind", cause)
     if isinstance(fault, NoConfig) or _names_a_field(text[:_HEAD]):
@@ -57,12 +61,11 @@ def without_guesses(fault: Unreadable, text: str) -> Unreadable:
 
 def refuse_unless_text_format(text: str, code: str) -> None:
     """No reader found a config. Raise, unless the text parser will have something exact to say."""
-    calls = re.finditer(r"\b(ConfigProto|GPUOptions)\s*(\(|\.newBuilder)", text)
+    calls = re.finditer(r"\b(?:ConfigProto|GPUOptions)\s*(?:\(|\.newBuilder)", text)
     for call in islice(calls, _MAX_CALLS):
         if _COMMENTED.search(text, text.rfind("\n", 0, call.start()) + 1, call.start()):
             continue
-        is_python = call[2] == "(" and not re.search(r"(?m);$", text)
-        language = "c" if "::" in text else "python" if is_python else "java"
+        language = "c" if "::" in text else "java" if _JAVA.search(text) else "python"
         raise builders.refusal(line_at(text, call.start()), language)
     words = re.findall(r"\w{8,}", whole_code(text[:_HEAD]))
     has_fields = any(field_hints.has_field(ConfigProto.DESCRIPTOR, word) for word in words)

@@ -60,7 +60,7 @@ _SIGNS = {
         r'\n {1,40}(?:platform|backend) *: *"tensorflow',
     ),
     "shell": (
-        *("tensorflow(?:_model_server|[/-]serving)", "tf[_-]?serving", "tritonserver"),
+        *("tensorflow(?:_model_server|[/-]serving|_serving:)", "tf[_-]?serving", "tritonserver"),
         " tensorflow/tensorflow",
         *(r"-tensorflow_\w{1,20}_(?:parallelism|file)", "-per_process_gpu_memory_fraction"),
         *("-platform_config_file", r"""<<-? ?['"]?[A-Z]{3}""", SETS_VARIABLE),

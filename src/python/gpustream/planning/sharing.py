@@ -57,7 +57,8 @@ class Sharing:
                 continue
             # One server with no limit makes do with what is left, if it happens to start last.
             limits = [size for size, read in zip(sizes, users, strict=True) if _has_limit(read)]
-            cannot_fit = len(sizes) > len(limits) + 1 or sum(limits) > gpu.total_bytes + MIB
+            unlimited = [read for read in users if not (_has_limit(read) or _is_open(read))]
+            cannot_fit = len(unlimited) > 1 or sum(limits) > gpu.total_bytes + MIB
             is_sure = together.is_certain and cannot_fit
             message = (
                 f"{len(sizes)} servers of this file {'run' if together.is_certain else 'may run'} "
@@ -67,6 +68,11 @@ class Sharing:
             fix = "Give them fractions that add up to less than 1, or give each a card of its own."
             code = "gpu-shared" if is_sure else "limits-exceed-free"
             yield card, Finding(code, "error" if is_sure else "warning", "", message, fix)
+
+
+def _is_open(read: ReadConfig) -> bool:
+    """Whether it has flags or variables from elsewhere, such as an env_file, which may limit it."""
+    return any(notice.code == "value-unknown" and notice.field for notice in read.notices)
 
 
 def _has_limit(read: ReadConfig) -> bool:

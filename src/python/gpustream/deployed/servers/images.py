@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-SERVING = re.compile(r"(?i)tensorflow[/-]serving|\btf[_-]?serving")
+SERVING = re.compile(r"(?i)tensorflow[/_-]serving|\btf[_-]?serving")
 SERVING_ENTRY = "/usr/bin/tf_serving_entrypoint.sh"  # hands all its arguments to the server
 
 _WITH_ENTRY = re.compile(r"(.*/)?tensorflow/serving(:(?!.*(devel|\$)).*|@.*)?")

@@ -11,7 +11,7 @@ from dataclasses import replace
 from gpustream._util.unreadable import Unreadable
 from gpustream.config.field_lines import FieldLines
 from gpustream.config.formats.named_fields import read_dict
-from gpustream.config.notices import Found
+from gpustream.config.notices import Found, Notice
 from gpustream.deployed.parts import Part, TextReader
 from gpustream.deployed.servers import gpu_requests
 from gpustream.deployed.servers.launch import SETTING_FLAG, Launch, Word, no_config, shown, unknown
@@ -214,7 +214,9 @@ def _mounted(mount: Node, volume: Node, maps: dict[str, dict[str, Part]]) -> dic
 
 def _services(file: Node, configs: dict[str, Part]) -> Iterator[tuple[Node, Launch]]:
     """Compose runs them all at once, apart from those of profiles that are not asked for."""
-    for name, service in file["services"].pairs().items():
+    for name, own in (services := file["services"].pairs()).items():
+        base = "" if own["extends"]["file"] else (own["extends"]["service"] or own["extends"]).text
+        service = Node(own.raw, services.get(base, Node()))
         launch = _service(name, service, configs)
         if profiles := service["profiles"].items():
             launch.branch = {"profile": profiles[0].text}
@@ -231,7 +233,9 @@ def _service(name: str, service: Node, configs: dict[str, Part]) -> Launch:
     if service["env_file"]:
         launch.notices += (value_unknown("env_file", _NOT_CHECKED),)
     if service["extends"]:
-        launch.notices += (value_unknown("extends", "so what it inherits was not checked"),)
+        message = "Only keys that it lacks, from a service of this file, were inherited."
+        fix = "Check what `docker compose config` prints."
+        launch.notices += (Notice("value-unknown", message, fix, "extends"),)
     _reserve_gpus(launch, service)
     for config in service["configs"].items():
         source = config.text or config["source"].text

@@ -97,7 +97,7 @@ class Processes:
         if launch.is_elsewhere or not all(map(is_known, masks)):
             return
         self._end(each for each, _ in self._running if _replaces(launch, each))
-        for is_certain in (True, False):
+        for is_certain in (False, True):
             servers = _company([*self._running, (launch, read)], is_certain)
             together = Together(servers, is_certain)
             for each in {id(each): each for each in servers}.values() if servers[1:] else ():
@@ -114,7 +114,8 @@ def _shows_tensorflow(launch: Launch) -> bool:
     """Any program may be given GPUs, so that counts only in TensorFlow's own images."""
     has_gpus = launch.asks_for_gpus or any(name in launch.env for name in MASKS)
     is_its_image = re.search(r"(tensorflow|nvidia)/tensorflow\b", launch.image)
-    return any(map(TENSORFLOWS.match, launch.env)) or bool(has_gpus and is_its_image)
+    names = (*launch.env, *(notice.field for notice in launch.notices))
+    return any(map(TENSORFLOWS.match, names)) or bool(has_gpus and is_its_image)
 
 
 def _covers(other: ReadConfig, read: ReadConfig) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
 from gpustream._util.unreadable import Unreadable
-from gpustream.config.notices import Found
+from gpustream.config.notices import Found, Notice
 from gpustream.deployed.parts import Part, TextReader
-from gpustream.deployed.servers.launch import SETTING_FLAG, Launch, no_config
+from gpustream.deployed.servers.launch import MASKS, SETTING_FLAG, Launch, no_config
 from gpustream.deployed.servers.processes import Processes
 from gpustream.deployed.servers.shell import Script
+from gpustream.deployed.variables import TENSORFLOWS
 
 
 def read_script(text: str, reader: TextReader) -> list[Found]:
@@ -22,13 +25,23 @@ def read_script(text: str, reader: TextReader) -> list[Found]:
             raise
         return []  # a log or prose, with an apostrophe
     processes = Processes(reader)
+    unexported = tuple(_unexported(script, text))
     for launch in script.launches:
-        processes.start(launch)
+        processes.start(replace(launch, notices=(*launch.notices, *unexported)))
     processes.read_parts(script.files.values())
     found = processes.results()
     if not found and re.match(r"#!.*sh\b", text) and not re.search(r"(?i)config\w*=", text):
         raise no_config("script")
     return found
+
+
+def _unexported(script: Script, text: str) -> Iterator[Notice]:
+    """A warning for each variable of TensorFlow's that neither a command nor the script uses."""
+    used = set(re.findall(r"\$\{?(\w+)", text)).union(*(each.env for each in script.launches))
+    for name, word in script.values.items():
+        if (TENSORFLOWS.match(name) or name in MASKS) and word.text and name not in used:
+            message = "It is not exported, so no command gets it."
+            yield Notice("flag-ignored", message, "Put `export` before it.", name, word.line)
 
 
 def _as_script(text: str) -> str:

@@ -23,8 +23,8 @@ _TEMPLATE = (
 class Node:
     """A node, or the lack of one, so that a path can be followed without checks."""
 
-    def __init__(self, raw: Any = None) -> None:
-        self.raw = raw
+    def __init__(self, raw: Any = None, *bases: Node) -> None:
+        self.raw, self._bases = raw, bases
 
     def __bool__(self) -> bool:
         return self.raw is not None and not self.raw.tag.endswith(":null")
@@ -55,11 +55,11 @@ class Node:
         return [Node(item) for item in self.raw.value] if is_list else []
 
     def pairs(self) -> dict[str, Node]:
-        """The entries of a mapping, with those that `<<` merges in."""
+        """The entries of a mapping, with those that `<<` merges in and those of its bases."""
         if not isinstance(self.raw, yaml.MappingNode):
             return {}
         found: dict[str, Node] = {}
-        mappings, seen = [self], set()
+        mappings, seen = [self, *self._bases], set()
         for mapping in mappings:
             if isinstance(mapping.raw, yaml.MappingNode) and id(mapping.raw) not in seen:
                 seen.add(id(mapping.raw))
