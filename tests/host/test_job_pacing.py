@@ -131,6 +131,8 @@ def test_a_high_job_may_destroy_and_capture_the_streams_that_are_watched(job, de
 def test_a_low_job_holds_launches_and_replays_but_never_in_a_capture(job, ledger):
     low, high = job("low", "--min-share", "0"), job("high")
     high("hold(); launch()")
+    low("ok(cu.cuStreamBeginCapture(lost := ok(cu.cuStreamCreate(1)), 2))")
+    low("ok(cu.cuStreamDestroy(lost))")
     eventually(lambda: is_held(low))
     assert is_held(low, "replay")
     assert low("seconds(capture)") < 50 * 0.1

@@ -49,7 +49,7 @@ def test_the_processes_of_a_job_share_its_cap_and_its_row(tenants, cli):
     assert "It holds 2,000 MiB in 2 processes" in second("refusal()")
     eventually(lambda: listed("used_bytes") == {"notebooks": 2000 * MIB})
     assert listed("pids") == {"notebooks": sorted([first.pid, second.pid])}
-    assert promised_mib() == 2000 + 2 * CONTEXT_MIB
+    eventually(lambda: promised_mib() == 2000 + 2 * CONTEXT_MIB)
 
     assert "it holds 2,000 MiB" in cli("limit", "notebooks", "1GiB").stderr
     first.kill()
@@ -95,7 +95,7 @@ def test_a_job_without_a_cap_is_listed_and_leaves_others_their_promises(tenants,
         assert steady("bool(take(2))")
         assert measured("take(20 << 10), bool(take(1024))") == (None, True)
         eventually(lambda: promised_mib() == (71 << 10) + 2 * CONTEXT_MIB)
-        assert "GUARANTEED" in cli("top").stdout
+        assert "PROMISED" in cli("top").stdout.partition("PRIORITY")[2]
     finally:
         assert measured.finish() == 0
 
@@ -151,11 +151,45 @@ def test_jobs_that_wait_start_in_the_order_in_which_they_came(tenants, cli):
         eventually(lambda: waiting() == list(queue))
     assert listed().keys() == {"holder"}
     assert "71,680 MiB" in cli("top").stdout.partition("Waiting for room")[2]
+    assert "still waiting" in cli("limit", "large", "200GiB").stderr
     queue["impatient"].popen.send_signal(signal.SIGTERM)
     eventually(lambda: waiting() == ["large", "small"])
     holder.kill()
     assert [queue[name]("'started'") for name in ("large", "small")] == ["started"] * 2
     assert (listed(), waiting()) == ({"large": 70 * GIB, "small": 5 * GIB}, [])
+
+
+def test_a_job_is_not_refused_for_one_that_has_just_ended(tenants, ledger):
+    ended = tenants.job("--memory", "70GiB")
+    ended("take(2)")
+    (slow,) = keepers(ledger)
+    job = tenants.job("--memory", "70GiB")
+    os.kill(slow, signal.SIGSTOP)
+    try:
+        ended.kill()
+        job.send("bool(take(2))")
+        time.sleep(0.2)
+    finally:
+        os.kill(slow, signal.SIGCONT)
+    assert job.receive()
+
+
+def test_a_neighbours_fresh_memory_is_not_taken_for_an_outsiders(tenants):
+    steady, bursty = (
+        tenants.job("--memory", "50GiB"),
+        tenants.job("--memory", "25GiB", "--reserve", "0"),
+    )
+    steady("""
+        import threading
+        def churn():
+            start()
+            while True:
+                block = take(25 << 10)
+                time.sleep(0.007), free(block), time.sleep(0.03)
+        threading.Thread(target=churn, daemon=True).start()
+    """)
+    eventually(listed)
+    assert bursty("{time.sleep(0.003) or info()[0] for _ in range(30)}") == {25 << 10}
 
 
 def test_a_job_waits_for_an_outsider_too(tenants):

@@ -35,12 +35,12 @@ def shape(kind, mib):
 def free_async(address):
     ok(cu.cuMemFreeAsync(address, stream)), ok(cu.cuStreamSynchronize(stream))
 
-def in_graph(*sizes_mib):
+def in_graph(*sizes_mib, start=cu.cuGraphLaunch):
     ok(cu.cuStreamBeginCapture(stream, 0))
     answers = [cu.cuMemAllocAsync(mib * MIB, stream) for mib in sizes_mib]
     [ok(cu.cuMemFreeAsync(address, stream)) for code, address in answers if code == 0]
     graph = ok(cu.cuGraphInstantiate(ok(cu.cuStreamEndCapture(stream)), 0))
-    return max(code for code, _ in answers) or cu.cuGraphLaunch(graph, stream)[0], graph
+    return max(code for code, _ in answers) or start(graph, stream)[0], graph
 
 def trim_graphs(_):
     ok(cu.cuStreamSynchronize(stream)), ok(cu.cuDeviceGraphMemTrim(0))
@@ -132,6 +132,8 @@ def test_what_a_pool_keeps_is_given_up_when_the_room_is_needed(job):
 
 def test_a_graph_whose_allocations_fit_only_one_by_one_is_not_launched(job):
     assert job("int(in_graph(160, 160)[0]), info()[0]") == (2, 256)
+    assert job("int(in_graph(160, 160, start=cu.cuGraphUpload)[0]), info()[0]") == (2, 256)
+    assert job("int(in_graph(160, start=cu.cuGraphUpload)[0]), info()[0]") == (0, 96)
 
 
 def test_a_context_takes_its_memory_with_it(job):

@@ -135,6 +135,20 @@ def test_without_a_cap_it_prints_the_peak(standin_card, ending, code):
     assert done.stderr == "gpustream: m held 700 MiB of GPU memory at its peak\n"
 
 
+def test_killing_a_run_that_only_measures_kills_the_command(tenants):
+    process = tenants.run()
+    command = Path("/proc", str(process("import os; os.getpid()")))
+    process.kill()
+    eventually(lambda: not command.exists() or "zombie" in (command / "status").read_text())
+
+
+def test_neither_the_working_folder_nor_the_locale_gets_in_the_way(standin_card, tmp_path):
+    (tmp_path / "hmac.py").write_text("raise SystemExit")
+    assert run(sys.executable, "-Ic", CARD_MIB, cwd=tmp_path).stdout == "64\n"
+    plain = {key: value for key, value in os.environ.items() if not key.startswith(("LC_", "LANG"))}
+    assert "LC_CTYPE" not in run("env", env=plain).stdout
+
+
 def test_a_runtime_counts_against_the_cap(tenants, cli, monkeypatch):
     monkeypatch.setattr("gpustream.host.limit.TIMEOUT_S", 60)
     process = tenants.run("--memory", "64MiB", "--name", "app", "--priority", "low")

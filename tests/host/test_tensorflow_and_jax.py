@@ -33,7 +33,8 @@ def test_tensorflow_gets_nearly_all_of_its_cap_and_no_more(tenants, standin_card
         program("tensor(300); None")
 
 
-def test_jax_gets_most_of_its_cap_unless_the_program_chooses():
+def test_jax_gets_most_of_its_cap_unless_the_program_chooses(monkeypatch):
+    monkeypatch.setattr(libraries, "_has_cap", lambda: True)
     bridge = types.SimpleNamespace(make_pjrt_c_api_client=lambda _, options: options)
     libraries.adapt_jax(bridge)
     assert bridge.make_pjrt_c_api_client("tpu", None) is None

@@ -155,6 +155,27 @@ def test_libraries_and_processes_get_the_room_that_others_only_cache(job, tenant
         assert process("tensor(1000).nbytes") == 1000 * MIB
 
 
+def test_emptying_a_cache_ruins_no_capture_that_begins_meanwhile(job):
+    program = job()
+    program("""
+        held, stream, armed = tensor(300), cupy.cuda.Stream(non_blocking=True), threading.Event()
+        class Pool(cupy.cuda.MemoryPool):
+            def free_all_blocks(self):
+                armed.set(), begun.wait(), super().free_all_blocks(), freed.set()
+        begun, freed, pool = threading.Event(), threading.Event(), Pool()
+        cupy.cuda.set_allocator(pool.malloc)
+        array(100); None
+    """)
+    program.send("""
+        armed.wait(), stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        begun.set(), freed.wait(), stream.end_capture()
+        pool.total_bytes()
+    """)
+    with pytest.raises(gpustream.ConfigError, match="it holds"):
+        limit.change_limit("job", "256MiB")
+    assert program.receive() == 0
+
+
 def test_a_refusal_does_not_wait_for_the_library_that_is_asking(job):
     program = job()
     program("held = tensor(600)")

@@ -45,7 +45,6 @@ void BindJobPage(py::module_& module) {
       .def_property_readonly(
           "address",
           [](JobPage& job) { return '\0' + std::string(job.name.data(), JobPage::kAddressLength); })
-      .def("adopt", &JobPage::Adopt)
       .def("count_attached", &JobPage::CountAttached)
       .def("note_ledger_opened", [](JobPage& job) { ++job.ledger_openings; })
       .def("set_contested", [](JobPage& job, Bytes cards) { job.contested_cards = cards; })

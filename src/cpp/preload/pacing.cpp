@@ -35,24 +35,33 @@ Pacing::Pacing(Account& account)
       page_(ThePage()),
       kind_(page_ != nullptr ? page_->pacing : JobPage::Pacing::kNone) {}
 
-CUresult Pacing::BeginCapture(Call call) {
+CUresult Pacing::BeginCapture(Call call, CUstream stream) {
   std::unique_lock lock(mutex_);  // which waits for a query that is under way
-  ++open_captures_;
+  capturing_.push_back(stream);
+  has_capture_ = true;
   lock.unlock();
   const CUresult result = call();
-  if (result != CUDA_SUCCESS) --open_captures_;
+  if (result != CUDA_SUCCESS) NoteCaptureEnded(stream);
   return result;
 }
 
 CUresult Pacing::EndCapture(Call call, CUstream stream) {
-  // Some failures end the capture too, and some do not.
-  const bool was_capturing = IsCapturing(stream);
   const CUresult result = call();
-  if (was_capturing && !IsCapturing(stream)) --open_captures_;
+  if (!IsCapturing(stream)) NoteCaptureEnded(stream);  // some failures end it too, and some do not
   return result;
 }
 
+void Pacing::NoteCaptureEnded(CUstream stream) {
+  const std::lock_guard lock(mutex_);
+  // One entry only, since all threads' default streams have the same handle.
+  if (const auto found = std::ranges::find(capturing_, stream); found != capturing_.end()) {
+    capturing_.erase(found);
+  }
+  has_capture_ = !capturing_.empty();
+}
+
 void Pacing::Forget(CUstream stream) {
+  NoteCaptureEnded(stream);
   const std::lock_guard lock(mutex_);
   std::erase_if(watched_, [&](const Watched& each) { return each.stream == stream; });
 }
@@ -74,8 +83,13 @@ void Pacing::StopGivingWay() noexcept {
 }
 
 void Pacing::StopWatching() {
-  const std::lock_guard lock(mutex_);
   is_stopped_ = true;
+  // This waits for a query that is under way. If a signal's handler exits in the middle of a
+  // launch, it is this thread that holds the lock.
+  for (const auto start = Clock::now(); Clock::now() - start < kLongestPause;) {
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) return;
+    std::this_thread::sleep_for(kPollInterval);
+  }
 }
 
 Pacing::Board& Pacing::BoardOf(Card& card) {

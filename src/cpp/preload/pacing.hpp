@@ -32,9 +32,9 @@ class Pacing {
 
   // Asking about a stream that is capturing ruins the capture, and any stream may have joined one.
   // So nothing is paced or watched while this process has a capture open.
-  CUresult BeginCapture(Call call);
+  CUresult BeginCapture(Call call, CUstream stream);
   CUresult EndCapture(Call call, CUstream stream);
-  bool HasCapture() const noexcept { return open_captures_.load(std::memory_order_relaxed) > 0; }
+  bool HasCapture() const noexcept { return has_capture_.load(std::memory_order_relaxed); }
 
   // Call these before the handle is destroyed. Its work then counts as finished.
   void Forget(CUstream stream);
@@ -69,6 +69,7 @@ class Pacing {
     explicit Board(std::uint32_t card) : locks(card) {}
   };
 
+  void NoteCaptureEnded(CUstream stream);
   void NoteUrgentWork(CUstream stream);
   void Watch();
   void GiveWay(CUstream stream);
@@ -82,14 +83,15 @@ class Pacing {
   Account& account_;
   JobPage* page_;
   std::atomic<JobPage::Pacing> kind_;
-  std::atomic<int> open_captures_ = 0;
+  std::atomic<bool> has_capture_ = false;
+  std::atomic<bool> is_stopped_ = false;
   std::atomic<bool> knows_a_card_ = false;
   std::mutex mutex_;
   std::condition_variable work_came_;
   std::map<Card*, Board> boards_;
   std::vector<Watched> watched_;
+  std::vector<CUstream> capturing_;
   bool has_watcher_ = false;
-  bool is_stopped_ = false;
 };
 
 }  // namespace gpustream::preload

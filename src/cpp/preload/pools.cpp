@@ -140,28 +140,48 @@ CUresult Pools::AddToGraph(Call call, const CUgraphNodeParams* node) {
   return AddToGraph(call, DeviceAt(node->alloc.poolProps.location), node->alloc.bytesize);
 }
 
-// Uploading maps a graph's memory and runs nothing, so its launch can still be refused.
-bool Pools::Upload(CUgraphExec graph, CUstream stream) {
+// Uploading maps a graph's memory and runs nothing, so what does not fit can still be given back.
+bool Pools::FitsAfter(Call upload, CUstream stream) {
   bool fits = true;
   ++graphs_being_checked_;
-  real::GraphUpload(graph, stream);
+  upload();
+  const RelaxedCapture relaxed;
   account_.ForEachAdmitted([&](Card& card) {
     Recount({&card, nullptr});
     if (account_.Take(card, 0)) return;
     fits = false;
     real::StreamSynchronize(stream);
     Trim({&card, nullptr});
+    Recount({&card, nullptr});
   });
   --graphs_being_checked_;
   return fits;
 }
 
+CUresult Pools::UploadGraph(Call call, CUstream stream) {
+  if (!has_graph_memory_ || IsCapturing(stream)) return call();
+  CUresult result = CUDA_SUCCESS;
+  const auto upload = [&] { return result = call(); };
+  // The second try is made without what other graphs had left idle.
+  return FitsAfter(upload, stream) || FitsAfter(upload, stream) ? result : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult Pools::InstantiateGraph(Call call, const CUDA_GRAPH_INSTANTIATE_PARAMS* how,
+                                 CUstream default_stream) {
+  const bool uploads = how != nullptr && (how->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) != 0;
+  if (!uploads || !has_graph_memory_) return call();
+  CUresult result = CUDA_SUCCESS;
+  // The graph is the program's even if it does not fit, and its launch is then refused.
+  FitsAfter([&] { return result = call(); },
+            how->hUploadStream != nullptr ? how->hUploadStream : default_stream);
+  return result;
+}
+
 CUresult Pools::LaunchGraph(Call call, CUgraphExec graph, CUstream stream) {
   if (!has_graph_memory_.load(std::memory_order_relaxed) || IsCapturing(stream)) return call();
+  const CUresult uploaded = UploadGraph([&] { return real::GraphUpload(graph, stream); }, stream);
+  const CUresult result = uploaded == CUDA_ERROR_OUT_OF_MEMORY ? uploaded : call();
   const RelaxedCapture relaxed;
-  // The second try is made without what other graphs had left idle.
-  const bool fits = Upload(graph, stream) || Upload(graph, stream);
-  const CUresult result = fits ? call() : CUDA_ERROR_OUT_OF_MEMORY;
   account_.ForEachAdmitted([&](Card& card) { Recount({&card, nullptr}); });
   return result;
 }

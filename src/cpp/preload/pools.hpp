@@ -26,9 +26,12 @@ class Pools {
   CUresult Allocate(Call call, const CUdeviceptr* address, std::size_t bytes, CUmemoryPool pool,
                     CUstream stream);
 
-  // A graph's allocation takes its memory only when the graph is launched.
+  // A graph's allocation takes its memory only when the graph is uploaded or launched.
   CUresult AddToGraph(Call call, const CUDA_MEM_ALLOC_NODE_PARAMS* node);
   CUresult AddToGraph(Call call, const CUgraphNodeParams* node);
+  CUresult InstantiateGraph(Call call, const CUDA_GRAPH_INSTANTIATE_PARAMS* how,
+                            CUstream default_stream);
+  CUresult UploadGraph(Call call, CUstream stream);
   CUresult LaunchGraph(Call call, CUgraphExec graph, CUstream stream);
 
   void Recount();
@@ -42,7 +45,7 @@ class Pools {
   static std::uint64_t ReadReserved(Key key);
   static void Trim(Key key);
   CUresult AddToGraph(Call call, CUdevice device, std::size_t bytes);
-  bool Upload(CUgraphExec graph, CUstream stream);
+  bool FitsAfter(Call upload, CUstream stream);
   Card* CardOf(CUmemoryPool pool);
   // `prepaid_bytes` are counted already, and become the pool's.
   void Recount(Key key, std::uint64_t prepaid_bytes = 0);

@@ -59,8 +59,8 @@ std::string Process::Answer(const std::string& question) {
   const std::string rest = question.substr(question.find(' ') + 1);
   if (question.starts_with("free ")) return account.ReadFreeBytes(rest);
   if (question.starts_with("say ")) Say(rest);
-  // Freeing waits for the whole GPU, which would ruin a capture.
   if (question == "empty" && !pacing.HasCapture()) {
+    const RelaxedCapture relaxed;  // for a capture that begins meanwhile
     account.ForEachAdmitted([](Card& card) { EmptyCaches(card.device); });
     pools.Trim();
   }

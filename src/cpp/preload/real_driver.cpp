@@ -55,7 +55,12 @@ CUcontext CurrentContext() {
 
 CUcontext ContextOf(CUstream stream) {
   CUcontext context = nullptr;
-  real::StreamGetCtx(stream, &context);
+  CUgreenCtx green = nullptr;
+  // Drivers of CUDA 12.5 to 12.9 answer for a green context's stream only in the newer form.
+  static constinit Function<PFN_cuStreamGetCtx_v12050> newer = {
+      {"cuStreamGetCtx_v2", "cuStreamGetCtx", 12050}};
+  if (real::StreamGetCtx(stream, &context) == CUDA_ERROR_NOT_SUPPORTED)
+    newer(stream, &context, &green);
   return context;
 }
 

@@ -90,6 +90,11 @@
         (CUgraphNode* node, CUgraph graph, const CUgraphNode* after, const CUgraphEdgeData* edges, \
          size_t count, CUgraphNodeParams* what),                                                   \
         (node, graph, after, edges, count, what), process->pools.AddToGraph(call, what))           \
+  STREAM(GraphInstantiateWithParams, , 12000, 12000,                                               \
+         (CUgraphExec* made, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS* how),                   \
+         (made, graph, how), process->pools.InstantiateGraph(call, how, meant(nullptr)))           \
+  STREAM(GraphUpload, , 11010, 11010, (CUgraphExec graph, CUstream stream), (graph, stream),       \
+         process->pools.UploadGraph(call, meant(stream)))                                          \
                                                                                                    \
   STREAM(LaunchKernel, , 4000, 7000, (GPUSTREAM_KERNEL_PARAMETERS, void** extra),                  \
          (kernel, gx, gy, gz, bx, by, bz, shared, stream, values, extra),                          \
@@ -106,11 +111,12 @@
              [&] { return process->pools.LaunchGraph(call, graph, meant(stream)); },               \
              meant(stream)))                                                                       \
   STREAM(StreamBeginCapture, _v2, 10010, 10010, (CUstream stream, CUstreamCaptureMode mode),       \
-         (stream, mode), process->pacing.BeginCapture(call))                                       \
+         (stream, mode), process->pacing.BeginCapture(call, meant(stream)))                        \
   STREAM(StreamBeginCaptureToGraph, , 12030, 12030,                                                \
          (CUstream stream, CUgraph graph, const CUgraphNode* after, const CUgraphEdgeData* edges,  \
           size_t count, CUstreamCaptureMode mode),                                                 \
-         (stream, graph, after, edges, count, mode), process->pacing.BeginCapture(call))           \
+         (stream, graph, after, edges, count, mode),                                               \
+         process->pacing.BeginCapture(call, meant(stream)))                                        \
   STREAM(StreamEndCapture, , 10000, 10000, (CUstream stream, CUgraph* graph), (stream, graph),     \
          process->pacing.EndCapture(call, meant(stream)))                                          \
                                                                                                    \

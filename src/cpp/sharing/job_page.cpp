@@ -27,6 +27,8 @@ JobPage* JobPage::Create(const std::string& token) {
   const int id = shmget(IPC_PRIVATE, sizeof(JobPage), 0600);
   JobPage* page = id < 0 ? nullptr : Map(id);
   if (page == nullptr) throw std::system_error(errno, std::generic_category());
+  // Linux keeps it, and lets others attach it, until its last process has gone.
+  shmctl(id, IPC_RMID, nullptr);
   page->id = id;
   (std::to_string(id) + "-" + token).copy(page->name.data(), page->name.size() - 1);
   return page;
@@ -41,8 +43,6 @@ JobPage* JobPage::Attach(const char* name) noexcept {
   shmdt(page);
   return nullptr;
 }
-
-void JobPage::Adopt() const noexcept { shmctl(id, IPC_RMID, nullptr); }
 
 std::uint64_t JobPage::CountAttached() const noexcept { return Describe(id).shm_nattch; }
 

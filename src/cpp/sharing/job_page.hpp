@@ -36,8 +36,6 @@ struct JobPage {
   static JobPage* Create(const std::string& token);
   // Null unless that job exists and is this user's. The page stays until exec or exit.
   static JobPage* Attach(const char* name) noexcept;
-  // From now on it goes with its last process. Until then it outlives them all.
-  void Adopt() const noexcept;
   std::uint64_t CountAttached() const noexcept;
 
   std::uint64_t Held(int card) const noexcept;

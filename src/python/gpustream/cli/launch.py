@@ -5,13 +5,15 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple, NoReturn
 
-from gpustream._util.sizes import MAX_SIZE_BYTES, absolute_size, parse_size
+from gpustream._util.sizes import parse_size
 from gpustream._util.wording import quote
 from gpustream.errors import InputError
 from gpustream.host.launcher import launch
 from gpustream.host.program import Program
 from gpustream.host.terms import RANKS, Terms, check_name, check_size, is_nothing
 from gpustream.runtime.pacing import MIN_SHARE
+
+_ANY_CARD_BYTES = 1 << 40
 
 
 class Option(NamedTuple):
@@ -90,16 +92,15 @@ def start_if_well_formed(words: list[str]) -> None:
 
 
 def _check_sizes(memory: str | None, reserve: str | None) -> None:
-    sizes = [] if memory is None else [memory]
-    if reserve is not None and not is_nothing(reserve):
-        sizes.append(reserve)
-    for size in sizes:
-        check_size(size)
+    if memory is not None:
+        check_size(memory)
+    if reserve is None or is_nothing(reserve):
+        return
+    check_size(reserve)
     # A percentage can be compared with bytes only on a card, where the smaller of them counts.
-    if len(sizes) == 2 and len({absolute_size(size) is None for size in sizes}) == 1:
-        cap_bytes, reserve_bytes = (parse_size(size, MAX_SIZE_BYTES) for size in sizes)
-        if reserve_bytes > cap_bytes:
-            raise InputError(f"--reserve {quote(reserve)} is more than --memory {quote(memory)}")
+    is_comparable = memory is not None and ("%" in memory) == ("%" in reserve)
+    if is_comparable and parse_size(reserve, _ANY_CARD_BYTES) > parse_size(memory, _ANY_CARD_BYTES):
+        raise InputError(f"--reserve {quote(reserve)} is more than --memory {quote(memory)}")
 
 
 def _share(text: str) -> float:

@@ -130,7 +130,7 @@ def _print_tenants(tenants: Sequence[_Report]) -> None:
     """A column that would say nothing is left out."""
     columns = {"LIMIT": "limit_bytes", "USED": "used_bytes", "RESERVED": "reserved_bytes"}
     if any(each.get("reserve_bytes", 0) != each["limit_bytes"] for each in tenants):
-        columns["GUARANTEED"] = "reserve_bytes"
+        columns["PROMISED"] = "reserve_bytes"
     for key in ("peak_bytes", "uncounted_bytes", "swapped_bytes", "paused_s"):
         if any(each.get(key) for each in tenants):
             columns[key.partition("_")[0].upper()] = key

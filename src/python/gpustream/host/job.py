@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from gpustream.runtime.core import core
 
 # Above its reserve a job claims this much ahead, so that not every allocation reads the ledger.
 _STEP_BYTES = 256 * MIB
+_STEP_KEPT_S = 5.0
 
 
 class Report(NamedTuple):
@@ -40,6 +42,7 @@ class Card:
     def __init__(self, gpu: Gpu, index: int) -> None:
         self.gpu, self.index = gpu, index
         self.is_admitted = False
+        self.keeps_step_until = 0.0
         # Both are replaced and never changed, so that they can be read without the lock.
         self.members: frozenset[Member] = frozenset()
         self.reports: dict[tuple[Member, str], Report] = {}
@@ -169,7 +172,7 @@ class Job:
         if self._lock.acquire(blocking=False):
             try:
                 for card in self._cards.values():
-                    self._trim(card)
+                    self._trim(card, _STEP_BYTES if time.monotonic() < card.keeps_step_until else 0)
             finally:
                 self._lock.release()
 
@@ -210,6 +213,7 @@ class Job:
                 self.tenant.claim({card.gpu: wanted_bytes}, _reader([member]), patient=False)
             except OutOfMemoryError:
                 self.tenant.claim({card.gpu: least_bytes}, _reader([member]))
+            card.keeps_step_until = time.monotonic() + _STEP_KEPT_S
         card.is_admitted = True
         self._grant(card)
 
@@ -221,12 +225,16 @@ class Job:
             return held_bytes if held_bytes > card.gpu.context_bytes else 0
         return max(self._reserve(card), held_bytes + card.further_contexts_bytes, PAGE_BYTES)
 
-    def _trim(self, card: Card) -> None:
+    def _trim(self, card: Card, spare_bytes: int = 0) -> None:
         """Give back what was claimed above the reserve and is no longer held."""
+
+        def count_needed() -> int:
+            return self._needed(card, spare_bytes) if card.is_admitted else 0
+
         limit_bytes = self.tenant.limit_bytes(card.gpu)
-        if (needed_bytes := self._needed(card) * card.is_admitted) < limit_bytes:
+        if (needed_bytes := count_needed()) < limit_bytes:
             self._grant(card, needed_bytes)  # first, so that it cannot grow unseen
-            needed_bytes = max(needed_bytes, self._needed(card) * card.is_admitted)
+            needed_bytes = max(needed_bytes, count_needed())
             self.tenant.claim({card.gpu: min(needed_bytes, limit_bytes)})
         self._grant(card)
 

@@ -11,10 +11,9 @@ it sends these requests. GPU is five words, and a reply is + or - and then text.
     give GPU BYTES        for a Runtime, which does not write to the page
     report GPU ID ...     a Runtime's Report
     room GPU              how many more bytes the job could hold
-    priority              the job's
     limit                 a sentence about the job's cap
     started               not empty if the process has asked about any card
-    terms JSON            for Ray, whose workers go from task to task
+    terms [JSON]          the job's Terms; Ray's workers give new ones for each task
 """
 
 from __future__ import annotations
@@ -23,7 +22,6 @@ import contextlib
 import hmac
 import logging
 import os
-import signal
 import socket
 import struct
 import threading
@@ -34,10 +32,8 @@ from gpustream.host.cards import Gpu
 from gpustream.host.job import Job, Report
 from gpustream.host.members import Member, ask_all
 from gpustream.host.preload import VARIABLE
-from gpustream.host.starting import SETTINGS
 from gpustream.host.tenant import TICK_S
 from gpustream.host.terms import Terms
-from gpustream.host.waiting import wait_for_room
 from gpustream.runtime.core import core
 
 _MOST_BYTES = 16 << 10
@@ -45,8 +41,10 @@ _CREDENTIALS = struct.Struct("iII")
 _PF_EXITING = 4
 
 
-class _Keeper(logging.Handler):
-    def __init__(self, page: core.JobPage, terms: Terms, command_pid: int) -> None:
+class Keeper(logging.Handler):
+    def __init__(
+        self, page: core.JobPage, terms: Terms, command_pid: int, listener: socket.socket
+    ) -> None:
         super().__init__()
         self.job = Job(page, terms, command_pid)
         self._page = page
@@ -55,12 +53,14 @@ class _Keeper(logging.Handler):
         self._command: int | None = None
         with contextlib.suppress(OSError):  # an open file cannot come to mean another process
             self._command = os.open(f"/proc/{command_pid}/stat", os.O_RDONLY)
+        logging.getLogger("gpustream").addHandler(self)
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         """A process of the job prints it. Holding their stderr would hold up whoever reads it."""
         self._unsaid.append(record.getMessage())
 
-    def accept(self, listener: socket.socket) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         while True:
             connection, _ = listener.accept()
             threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
@@ -133,15 +133,14 @@ class _Keeper(logging.Handler):
 
     def _answer(self, member: Member, request: str) -> str:
         job, (verb, _, rest) = self.job, request.partition(" ")
-        if verb == "priority":
-            return job.terms.priority
         if verb == "limit":
             return job.describe_limit()
         if verb == "started":
             return "yes" if member.has_started else ""
         if verb == "terms":
-            job.change_terms(Terms.decode(rest))
-            return ""
+            if rest:
+                job.change_terms(Terms.decode(rest))
+            return job.terms.encode()
         member.has_started, words = True, rest.split()
         card, more = job.card(Gpu.decode(words[:5])), words[5:]
         if verb == "card":
@@ -153,24 +152,3 @@ class _Keeper(logging.Handler):
         else:
             {"take": job.take, "give": job.give}[verb](member, card, int(more[0]))
         return ""
-
-
-def main() -> None:
-    # A service manager signals every process, and the job may take long to shut down.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    name, listener, command_pid, queued_ms, terms = os.environ[SETTINGS].split(" ", 4)
-    page = core.JobPage.attach(name)
-    assert page is not None
-    page.adopt()
-    keeper = _Keeper(page, Terms.decode(terms), int(command_pid))
-    logging.getLogger("gpustream").addHandler(keeper)
-    accepting = socket.socket(fileno=int(listener))
-    threading.Thread(target=keeper.accept, args=(accepting,), daemon=True).start()
-    if int(queued_ms):
-        wait_for_room(keeper.job, int(queued_ms), keeper.command_has_ended)
-    keeper.wait_for_the_end()
-
-
-if __name__ == "__main__":
-    main()

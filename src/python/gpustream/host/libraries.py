@@ -24,7 +24,7 @@ _kept_alive: list[object] = []
 
 def adapt(function: str, module: Any) -> None:
     if _library is not None:
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError, TypeError):
             globals()[function](module)
 
 
@@ -66,7 +66,7 @@ def adapt_jax(bridge: Any) -> None:
     """By default it would take three quarters of the cap."""
 
     def make(original: Any, plugin_name: str, options: Any = None, *rest: Any, **more: Any) -> Any:
-        if plugin_name == "cuda":
+        if plugin_name == "cuda" and _has_cap():
             given = (options() if callable(options) else options) or {}
             options = {"memory_fraction": _JAX_FRACTION, **given}
         return original(plugin_name, options, *rest, **more)
@@ -87,6 +87,12 @@ def adapt_transformers(modeling: Any) -> None:
                 raise
 
     _wrap(modeling, "caching_allocator_warmup", warm_up)
+
+
+def _has_cap() -> bool:
+    from gpustream.host.terms import Terms
+
+    return Terms.decode(preload.ask("terms")).has_cap
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

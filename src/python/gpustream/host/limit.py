@@ -24,6 +24,8 @@ def change_limit(name_or_id: str, size: str) -> Record:
         record = _find(name_or_id, ledger.read().records if ledger else [])
         assert ledger is not None
         title = f"{excerpt(record.name)} (id {record.id}, pid {record.pid})"
+        if record.queued_ms:
+            raise ConfigError(f"{title} is still waiting for room: end it, and ask anew")
         try:
             answer = _ask(ledger, record.id, Request(os.urandom(8).hex(), size.strip()))
         except PermissionError:

@@ -9,6 +9,7 @@ from gpustream.errors import OutOfMemoryError
 from gpustream.host.cards import Gpu
 from gpustream.host.preload import ask
 from gpustream.host.tenant import Owner, ReadFree, Tenant
+from gpustream.host.terms import Terms
 
 
 class JobPart(Tenant):
@@ -16,7 +17,7 @@ class JobPart(Tenant):
 
     def __init__(self, owner: Owner) -> None:
         self._reported: dict[Gpu, tuple[int, ...]] = {}
-        super().__init__("a Runtime", ask("priority"), owner)
+        super().__init__("a Runtime", Terms.decode(ask("terms")).priority, owner)
 
     def room(self, gpu: Gpu, read_free: ReadFree) -> int:
         read_free(gpu)

@@ -14,6 +14,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from gpustream._util.sizes import format_size
@@ -30,10 +31,15 @@ from gpustream.runtime.core import core
 ReadFree = Callable[[Gpu], "int | None"]
 
 TICK_S = 0.1
+_READINGS = 8
 _log = logging.getLogger("gpustream")
 
 
-class HeldOutsideError(OutOfMemoryError):
+class _MayPassError(OutOfMemoryError):
+    """A refusal whose cause may be gone in a moment."""
+
+
+class HeldOutsideError(_MayPassError):
     """There would be room, but for what processes outside the ledger hold."""
 
 
@@ -67,6 +73,7 @@ class Tenant:
         self._own_pid, self._path = os.getpid(), ledger_path()
         self._lock = threading.RLock()  # reentrant: a finalizer may leave() under it
         self._limits: dict[Gpu, int] = {}
+        self._known_outside_bytes: dict[Gpu, int] = {}
         self._queued_ms = 0
         self._awaited: Sequence[Gpu] = ()
         self._folder_changed_ns = self._looks_left = 0
@@ -85,8 +92,16 @@ class Tenant:
 
     def room(self, gpu: Gpu, read_free: ReadFree) -> int:
         """The largest limit that it could have now."""
-        others = self.others()
-        outside_bytes = gpu.room_beside(others) and self._outside_bytes(gpu, others, read_free)
+        outside_bytes = gpu.total_bytes
+        # What a tenant has just allocated looks like an outsider's, so a rise is read again.
+        for _ in range(_READINGS):
+            others = self.others()
+            reading = gpu.room_beside(others) and self._outside_bytes(gpu, others, read_free)
+            outside_bytes = min(outside_bytes, reading)
+            if outside_bytes <= self._known_outside_bytes.get(gpu, 0):
+                break
+            time.sleep(TICK_S / 2)
+        self._known_outside_bytes[gpu] = outside_bytes
         return max(gpu.room_beside(others, outside_bytes), self.limit_bytes(gpu))
 
     def claim(
@@ -94,14 +109,14 @@ class Tenant:
     ) -> None:
         """Set these GPUs' limits, all or none; 0 gives one up. Raises OutOfMemoryError.
 
-        What a tenant has just allocated, or held until it died, looks like an outsider's for a
-        moment. With patience it waits for that to pass.
+        What a tenant has just allocated looks like an outsider's for a moment, and a job stays
+        listed for a moment after its end. With patience it waits for those to pass.
         """
         deadline = time.monotonic() + PATIENCE_S * patient
         while True:
             try:
                 return self._claim_now(limits, read_free)
-            except HeldOutsideError as error:
+            except _MayPassError as error:
                 if time.monotonic() >= deadline:
                     raise OutOfMemoryError(*error.args) if patient else error from None
             time.sleep(TICK_S)
@@ -202,7 +217,9 @@ class Tenant:
         others = self.others(patient=read_free is not None) if limits else []
         for gpu, size in limits.items():
             if size > gpu.room_beside(others):
-                raise OutOfMemoryError(gpu.explain_refusal(self.name, size, others))
+                is_leaving = any(not Path(f"/proc/{other.pid}").exists() for other in others)
+                kind = _MayPassError if is_leaving else OutOfMemoryError
+                raise kind(gpu.explain_refusal(self.name, size, others))
         # Only now, since reading may take a context, for which a full card has no room.
         for gpu, size in limits.items():
             outside_bytes = self._outside_bytes(gpu, others, read_free) if read_free else 0

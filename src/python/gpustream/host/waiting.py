@@ -1,20 +1,14 @@
-"""`run --wait`, in the keeper: the job queues for its reserve, first come first served.
-
-The launcher reads what this prints: lines of JSON, each with a kind and a text.
-"""
+"""`run --wait`, in the keeper: the job queues for its reserve, first come first served."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 import time
 from collections.abc import Callable
 
 from gpustream._util.wording import counted, excerpt
-from gpustream.errors import DriverError, Error, OutOfMemoryError
+from gpustream.errors import DriverError, OutOfMemoryError
 from gpustream.host.cards import Gpu, drivers_gpus
-from gpustream.host.job import Job
+from gpustream.host.keeper import Keeper
 from gpustream.host.tenant import TICK_S, HeldOutsideError
 from gpustream.runtime.core import core
 
@@ -23,16 +17,8 @@ _OUTSIDERS_INTERVAL_S = 2.0
 _CUDA_ERROR_OUT_OF_MEMORY = 2
 
 
-def wait_for_room(job: Job, since_ms: int, is_given_up: Callable[[], bool]) -> None:
-    try:
-        _queue(job, since_ms, is_given_up)
-    except Error as error:
-        _tell("no GPU" if isinstance(error, DriverError) else "refused", str(error))
-    else:
-        _tell("admitted", "")
-
-
-def _queue(job: Job, since_ms: int, is_given_up: Callable[[], bool]) -> None:
+def wait_for_room(keeper: Keeper, since_ms: int, tell_why: Callable[[str], None]) -> None:
+    job = keeper.job
     # Nobody knows yet which GPUs the command will use, so it waits for all that it can see.
     cards = [job.card(gpu) for gpu in drivers_gpus()]
     for gpu, size in job.reserves(cards).items():
@@ -40,7 +26,7 @@ def _queue(job: Job, since_ms: int, is_given_up: Callable[[], bool]) -> None:
             raise OutOfMemoryError(gpu.explain_refusal(job.terms.name, size, []))
     has_told = False
     with job.tenant.queueing([card.gpu for card in cards], since_ms) as ahead:
-        while not is_given_up():
+        while not keeper.command_has_ended():
             pause_s = TICK_S
             if earlier := ahead():
                 reason = f"{excerpt(job.terms.name)} is behind {counted(len(earlier), 'job')}."
@@ -54,7 +40,7 @@ def _queue(job: Job, since_ms: int, is_given_up: Callable[[], bool]) -> None:
                         pause_s = _OUTSIDERS_INTERVAL_S
             if not has_told:
                 has_told = True
-                _tell("waiting", reason)
+                tell_why(reason)
             time.sleep(pause_s)
 
 
@@ -67,8 +53,3 @@ def _read_free(gpu: Gpu) -> int:
     except OutOfMemoryError:
         pass
     return 0
-
-
-def _tell(kind: str, text: str) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        os.write(1, json.dumps([kind, text]).encode() + b"\n")
