@@ -306,6 +306,8 @@ class Job:
             )
         limit = self.describe_limit(card) or f"{name} has no more than GPU {gpu.ordinal}."
         processes = f" in {len(card.members)} processes" if len(card.members) > 1 else ""
+        if nbytes == 0:  # a pool or a graph has taken more, and gives it back when it hears this
+            return f"{limit} It would hold {format_size(held_bytes)}{processes}."
         return (
             f"{limit} It holds {format_size(held_bytes)}{processes}, and cannot have "
             f"{format_size(nbytes)} more.{_advice(card)}"
