@@ -153,7 +153,8 @@ def make_parser() -> argparse.ArgumentParser:
     }
     parser.add_argument("--only", **several, help="calls or steps (right; in a rehearsal, both)")
     parser.add_argument("--skip", **several, help="calls or steps to leave out")
-    parser.add_argument("--time-limit", type=seconds, metavar="SECONDS", help=f"({TIME_LIMIT_S})")
+    limit_help = f"({TIME_LIMIT_S}); a step that is not reached counts as failed"
+    parser.add_argument("--time-limit", type=seconds, metavar="SECONDS", help=limit_help)
     parser.add_argument("--out", type=Path, default=os.environ.get("OUT", ROOT / "build/gpu-check"))
     parser.add_argument("--rehearse", metavar="PYTHON", help="of an environment for the stand-in")
     return parser
