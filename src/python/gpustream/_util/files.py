@@ -180,6 +180,8 @@ def _file_to_replace(name: str) -> Path | None:
         raise OSError("it names a folder; add the name of a file")
     if not target.parent.is_dir():
         raise OSError(f"there is no folder {path.parent}")
+    with contextlib.suppress(FileNotFoundError):
+        target.lstat()  # from Python 3.14, exists() hides errors such as a name that is too long
     if not (path.exists() or target.is_symlink()):  # a link that is left is a loop
         if not os.access(target.parent, os.W_OK):
             raise OSError("its folder is read-only")
