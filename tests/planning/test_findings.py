@@ -239,6 +239,10 @@ def test_bad_visible_list_does_not_hide_a_bad_allocator():
     assert codes >= {"visible-list-invalid", "allocator-unknown"}
 
 
+def test_growing_slices_may_add_up_to_more_than_the_card():
+    assert not plan([Slice("20%"), *[Slice("60%", grow=True)] * 3]).findings
+
+
 def test_a_clean_config_has_no_findings():
     assert plan(sliced("memory_limit_mb: [4096, 8192] priority: [-1, 0]")).findings == ()
 

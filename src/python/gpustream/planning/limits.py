@@ -89,8 +89,12 @@ def check_fit(
     findings: Findings,
     *,
     unified_memory: bool = False,
+    may_swap: bool = False,
 ) -> None:
-    """Check each GPU's devices against the card. Each comes with the field that set its limit."""
+    """Check each GPU's devices against the card. Each comes with the field that set its limit.
+
+    With `may_swap`, the growing devices need only fit one at a time.
+    """
     by_gpu: dict[int, dict[PlannedDevice, str]] = {}
     for device, field in limits:
         limit = device.memory_limit_bytes
@@ -109,7 +113,7 @@ def check_fit(
                 findings.add("limit-below-page", field, message, fix)
     for ordinal, devices in by_gpu.items():
         if gpu := host.gpu(ordinal):
-            _check_sum(devices, gpu, ordinal, unified_memory, findings)
+            _check_sum(devices, gpu, ordinal, unified_memory, may_swap, findings)
 
 
 def _check_sum(
@@ -117,6 +121,7 @@ def _check_sum(
     gpu: GpuDescription,
     ordinal: int,
     unified_memory: bool,
+    may_swap: bool,
     findings: Findings,
 ) -> None:
     total = sum(device.memory_limit_bytes or 0 for device in devices)
@@ -134,8 +139,10 @@ def _check_sum(
     elif held > gpu.total_bytes:
         findings.add("limits-exceed-gpu", field, f"{capacity}.", fix)
     elif total > gpu.total_bytes:
-        message = f"{capacity}: growing devices will run out below their limits, unless they swap."
-        findings.add("limits-oversubscribed", field, message, fix)
+        largest = max(device.memory_limit_bytes or 0 for device in devices if device.grow)
+        if not may_swap or held + largest > gpu.total_bytes:
+            message = f"{capacity}: growing devices will run out below their limits."
+            findings.add("limits-oversubscribed", field, message, fix)
     elif total > gpu.free_bytes:
         findings.add("limits-exceed-free", field, f"{asked}, and only {_free(gpu)} is free.", fix)
     elif total > _default_limit(gpu):

@@ -99,7 +99,7 @@ def plan_slices(
             )
         )
     fields = (f"slices[{index}].memory" for index in range(len(slices)))
-    limits.check_fit(list(zip(devices, fields, strict=True)), host, findings)
+    limits.check_fit(list(zip(devices, fields, strict=True)), host, findings, may_swap=True)
     favoured = (piece for piece in slices if piece.priority not in (0, "normal", "low"))
     for ordinal in dict.fromkeys(piece.gpu for piece in favoured):
         priorities.check_spread([d for d in devices if d.gpu == ordinal], "slices", findings)
