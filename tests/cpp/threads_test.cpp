@@ -206,7 +206,7 @@ void TestModelsTakeTurns(const Host& host) {
                            bool swappable) {
     for (;;) {
       try {
-        Hold hold = device.Wake(true);
+        Hold hold = device.Wake(GivesWay::kToWaitersToo);
         return std::pair(device.Allocate(nbytes, stream, {swappable}), std::move(hold));
       } catch (const DeviceOutOfMemory& error) {
         Expect(std::string(error.what()).find("themselves") != std::string::npos, error.what());

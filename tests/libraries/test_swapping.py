@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import gc
+import types
 
 import numpy as np
 import pytest
@@ -180,6 +181,19 @@ def test_what_pytorch_shares_between_devices_stays(shared):
         byte = np.empty(1, np.uint8)
         for address in others:
             cupy.cuda.runtime.memcpy(byte.ctypes.data, address, 1, cupy.cuda.runtime.memcpyDefault)
+
+
+def test_the_work_area_of_a_cached_fft_plan_stays(gpu, cupy):
+    a, _ = gpu
+    cache = cupy.fft.config.get_plan_cache()
+    with a.use(swappable=True):
+        area = cupy.full(32 * MIB, 1, cupy.uint8)
+        _weights = cupy.empty(64 * MIB, cupy.uint8)
+        cache[()] = types.SimpleNamespace(work_area=area.data, gpus=None)  # cuFFT may be missing
+    a.sleep()
+    cache.clear()
+    assert swapped_mib(a) == 64
+    assert area.get().shape == area.shape
 
 
 def test_code_that_sizes_itself_sees_the_room_that_swapping_would_make(gpu, torch):

@@ -346,6 +346,81 @@ def test_a_model_does_not_come_back_while_that_would_leave_no_room_for_temporari
     waiter.result()
 
 
+def crowded_pair(card, **options):
+    """Both models are on the card, which holds the temporaries of only one."""
+    runtime = card(94, 0, 0, **options)
+    models = [Model(device, 40) for device in runtime]
+    for device in runtime:
+        with device.use():
+            device.allocate(10 * MIB).free()
+    assert swapped_mib(runtime) == [0, 0]
+    return runtime, models
+
+
+def test_an_awake_model_waits_too_while_there_is_no_room_for_its_temporaries(card):
+    (_, b), models = crowded_pair(card, swap_wait_s=1e6)
+    block = OpenBlock(b)
+    waiter = in_thread(models[0].check)
+    assert is_waiting(waiter)
+    b.allocate(30 * MIB).free()  # which takes the waiter's room, and does not wait behind it
+    block.end()
+    waiter.result()
+
+
+def test_a_block_that_has_long_been_open_is_not_waited_for(card):
+    (a, b), _models = crowded_pair(card, swap_wait_s=1)
+    block = OpenBlock(b)
+    time.sleep(0.5)
+    start = time.monotonic()
+    for _ in range(20):
+        with a.use():
+            pass
+    assert time.monotonic() - start < 5  # half of what waiting would take
+    block.end()
+
+
+def test_models_that_each_fit_with_their_temporaries_do_not_run_out(card):
+    runtime = card(20, "high", 0, 0, 0, 0)
+    _models = [Model(device, 6) for device in runtime]
+
+    def serve(device, count):
+        for _ in range(count):
+            with device.use():
+                temporaries = []
+                for _ in range(3):
+                    temporaries.append(device.allocate(2 * MIB))
+                    time.sleep(0.002)
+                temporaries.clear()
+
+    for device in runtime:
+        serve(device, 1)
+    for worker in [in_thread(serve, device, 10) for device in runtime]:
+        worker.result()
+
+
+def test_a_running_batch_job_does_not_take_the_room_that_was_made_for_a_model(card):
+    serve, batch = card(220, "high", 0)
+    model, stop = Model(serve, 200), threading.Event()
+
+    def run():
+        with batch.use():
+            while not stop.is_set():
+                temporary = batch.allocate(200 * MIB)
+                time.sleep(0.002)
+                temporary.free()
+                time.sleep(0.002)
+
+    job = in_thread(run)
+    try:
+        for _ in range(3):
+            while not serve.is_asleep:
+                assert is_waiting(job)
+            model.check()
+    finally:
+        stop.set()
+    job.result()
+
+
 def test_the_loop_does_not_wait_behind_a_wake_that_waits_for_the_loop(card):
     a, b, c, _ = runtime = card(84, 0, 0, 0, "low", swap_wait_s=1e6)
     models = [Model(device, 20) for device in runtime]

@@ -141,12 +141,20 @@ py::bool_ RecordUse(py::handle self, py::handle address, py::handle stream_objec
   return is_array;
 }
 
+void KeepOnCard(py::handle self, py::handle address) {
+  const auto loan =
+      Loans::Get().FindArray(DeviceOf(self)->gpu().driver(), address.cast<CUdeviceptr>());
+  if (!loan || !loan->chunk->swappable) return;
+  const WithoutGil released;
+  loan->allocator->Keep(loan->chunk);
+}
+
 py::int_ SumLoans(py::handle self, py::handle begin, py::handle end) {
   return Loans::Get().SumBytes(*DeviceOf(self)->allocator, begin.cast<std::uint64_t>(),
                                end.cast<std::uint64_t>());
 }
 
-Hold HoldForBlock(Allocator& allocator, bool gives_way) {
+Hold HoldForBlock(Allocator& allocator, GivesWay gives_way) {
   if (std::optional<Hold> hold = allocator.TryHold(gives_way)) return std::move(*hold);
   const WithoutGil released;
   return allocator.Wake(gives_way);
@@ -164,7 +172,9 @@ py::object OpenBlockOf(py::handle self, py::handle stream, py::handle binds_torc
     const BrieflyWithoutGil released;
     allocator.EnableSwapping();
   }
-  Hold hold = options.binds_thread ? HoldForBlock(allocator, gives_way.cast<bool>()) : Hold();
+  Hold hold = options.binds_thread
+                  ? HoldForBlock(allocator, static_cast<GivesWay>(gives_way.cast<int>()))
+                  : Hold();
   return MakeBlockHandle(std::make_unique<OpenBlock>(std::move(route), options, std::move(hold)));
 }
 
@@ -207,6 +217,8 @@ void BindInterop(py::module_& module) {
            Method<LendToGraph>("lend_to_graph($self, nbytes)\n--\n\n"),
            Method<RecordUse>("record_use($self, address, stream)\n--\n\n"
                              "False unless `address` is in an array that any device lent."),
+           Method<KeepOnCard>("keep_on_card($self, address)\n--\n\n"
+                              "The array at `address` is not swapped out any more."),
            Method<SumLoans>("sum_loans($self, begin, end)\n--\n\n"
                             "The bytes of live arrays made between two values of count_loans()."),
            Method<OpenBlockOf>(

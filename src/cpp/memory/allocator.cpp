@@ -143,16 +143,21 @@ Allocation Allocator::AllocateSlowly(std::size_t nbytes, const std::shared_ptr<G
   const Deadline since = std::chrono::steady_clock::now();
   Shortage shortage{};
   std::optional<std::string> why;
+  const auto count_lacking_bytes = [&] {
+    const std::lock_guard lock(heap.lock);
+    return nbytes - std::min(nbytes, heap.CountIdleBytes());
+  };
   while (!why) {
+    if (swappable_ && swapper_->has_waiters()) {
+      if (const std::size_t bytes = count_lacking_bytes())
+        swapper_->LeaveRoomToWaiters(rank_, bytes);
+    }
     const Allocation found = SearchHeap(heap, nbytes, stream, for_graph, shortage);
     if (found.chunk != nullptr) return found;
     if (shortage == Shortage::kCap && other != nullptr) {
       ReleaseIdlePages(*std::exchange(other, nullptr), true);
     } else if (shortage == Shortage::kCard) {
-      std::unique_lock lock(heap.lock);
-      const std::size_t lacking_bytes = nbytes - std::min(nbytes, heap.CountIdleBytes());
-      lock.unlock();
-      why = SwapOutOthers(lacking_bytes, terms.waits_for_blocks, since);
+      why = SwapOutOthers(count_lacking_bytes(), terms.waits_for_blocks, since);
     } else {
       why = "";
     }

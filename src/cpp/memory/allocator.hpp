@@ -90,13 +90,24 @@ struct Terms {
   bool waits_for_blocks = true;
 };
 
+// Whom a new block lets go first, on a full card.
+enum class GivesWay : std::uint8_t {
+  kNever,         // they may be waiting for its thread
+  kToOpenBlocks,  // of other models, if the card could not hold the temporaries of both
+  kToWaitersToo,  // that want its device's room
+};
+
 struct Holder {
   std::thread::id thread = std::this_thread::get_id();
   // Of a coroutine, between its steps. It counts only while the memory is on the card, and not
   // against a thread that the coroutine may be waiting for. Swapper::Request has the rule.
   bool is_soft = false;
 
-  bool operator==(const Holder&) const = default;
+  std::chrono::steady_clock::time_point since{};
+
+  bool operator==(const Holder& other) const noexcept {
+    return thread == other.thread && is_soft == other.is_soft;
+  }
 };
 
 // While one lives, its device's swappable memory stays on the card. An empty one holds nothing.
@@ -173,14 +184,13 @@ class Allocator {
   // These are in swap/sleeping.cpp. The first throws ConfigError if the device cannot swap.
   void EnableSwapping();
   bool swaps() const noexcept;
-  // Nothing if that would take a wait. With `gives_way`, a device that waits for the room goes
-  // first.
-  std::optional<Hold> TryHold(bool gives_way = false);
+  // Nothing if that may take a wait.
+  std::optional<Hold> TryHold(GivesWay gives_way);
   // A soft hold. Nothing if the caller is to give way for longer than it has `waited`.
   std::optional<Hold> TryHoldSoftly(std::chrono::nanoseconds waited);
   bool IsAway() const noexcept;
   // Brings back all that has left, or throws and brings back none.
-  Hold Wake(bool gives_way = false);
+  Hold Wake(GivesWay gives_way = GivesWay::kNever);
   // The same in a thread of its own, for a coroutine that is in blocks of the `enclosing` devices.
   void WakeForCoroutine(std::span<const Allocator* const> enclosing);
   // Sends all swappable memory to the host, or throws and leaves it where it was.

@@ -22,10 +22,11 @@ void Allocator::EnableSwapping() {
 
 bool Allocator::swaps() const noexcept { return swappable_ && swappable_->is_used; }
 
-std::optional<Hold> Allocator::TryHold(bool gives_way) {
+std::optional<Hold> Allocator::TryHold(GivesWay gives_way) {
   if (!swappable_) return Hold();
+  if (gives_way != GivesWay::kNever && swapper_->MayCrowd(*swappable_)) return std::nullopt;
   const Holder holder;
-  if (!swappable_->TryHold(holder, gives_way)) return std::nullopt;
+  if (!swappable_->TryHold(holder, gives_way == GivesWay::kToWaitersToo)) return std::nullopt;
   return Hold(swappable_, holder);
 }
 
@@ -38,16 +39,17 @@ std::optional<Hold> Allocator::TryHoldSoftly(std::chrono::nanoseconds waited) {
 
 bool Allocator::IsAway() const noexcept { return swappable_ && swappable_->is_asleep; }
 
-Hold Allocator::Wake(bool gives_way) {
+Hold Allocator::Wake(GivesWay gives_way) {
   RefuseInForkedChild();
   if (!swappable_) return {};
   Swappable& device = *swappable_;
-  if (gives_way && !device.Has(Holder())) {
+  if (gives_way == GivesWay::kToWaitersToo && !device.Has(Holder())) {
     const Deadline enough = std::chrono::steady_clock::now() + swapper_->courtesy();
     WaitUntil([&] {
       return !device.is_wanted || device.is_asleep || std::chrono::steady_clock::now() >= enough;
     });
   }
+  if (auto hold = TryHold(std::min(gives_way, GivesWay::kToOpenBlocks))) return std::move(*hold);
   // Not for long, since a coroutine's task may be queued behind this thread's in a pool.
   return BringBack(swapper_->brief_courtesy(), {});
 }
@@ -55,23 +57,21 @@ Hold Allocator::Wake(bool gives_way) {
 void Allocator::WakeForCoroutine(std::span<const Allocator* const> enclosing) {
   std::vector<const Swappable*> blocked;
   for (const Allocator* each : enclosing) blocked.push_back(each->swappable_.get());
-  if (swappable_) BringBack(std::chrono::nanoseconds::max(), std::move(blocked));
+  if (IsAway()) BringBack(std::chrono::nanoseconds::max(), std::move(blocked));
 }
 
 Hold Allocator::BringBack(std::chrono::nanoseconds spares_coroutines_for,
                           std::vector<const Swappable*> blocked) {
   Swappable& device = *swappable_;
-  if (!device.TryHold(Holder(), false)) {
-    Swapper::Request request{.heap = device.heap(),
-                             .device = &device,
-                             .rank = rank_,
-                             .wakes = true,
-                             .blocked = std::move(blocked),
-                             .spares_coroutines_for = spares_coroutines_for};
-    if (const std::optional<std::string> why = swapper_->Serve(request)) {
-      const std::size_t nbytes = device.CountAwayBytes();
-      ThrowOutOfMemory("bring back " + SizeText(nbytes), Shortage::kCard, nbytes, *why);
-    }
+  Swapper::Request request{.heap = device.heap(),
+                           .device = &device,
+                           .rank = rank_,
+                           .wakes = true,
+                           .blocked = std::move(blocked),
+                           .spares_coroutines_for = spares_coroutines_for};
+  if (const std::optional<std::string> why = swapper_->Serve(request)) {
+    const std::size_t nbytes = device.CountAwayBytes();
+    ThrowOutOfMemory("bring back " + SizeText(nbytes), Shortage::kCard, nbytes, *why);
   }
   return {swappable_, Holder()};
 }
@@ -116,8 +116,8 @@ std::optional<std::string> Allocator::SwapOutOthers(std::size_t nbytes, bool wai
       .is_worth_retrying =
           [this, before = Stats().in_use_bytes] { return Stats().in_use_bytes < before; },
       .since = since};
-  if (swappable_)
-    request.blocked.push_back(swappable_.get());  // as in backward(), which has no hold
+  // The thread of backward() has no hold of its own, but its device's block waits for it.
+  if (swappable_) request.blocked.push_back(swappable_.get());
   return swapper_->Serve(request);
 }
 

@@ -34,6 +34,7 @@ Swappable::Swappable(Heap& main, std::unique_ptr<Pages> pages, const AllocatorOp
 Swappable::~Swappable() { DestroyAfterWork(std::move(heap_), title); }
 
 bool Swappable::TryHold(Holder holder, bool gives_way) {
+  holder.since = std::chrono::steady_clock::now();
   const std::lock_guard lock(holders_lock_);
   if (is_asleep ? !holder.is_soft : gives_way && is_wanted) return false;
   holders_.push_back(holder);
@@ -44,8 +45,7 @@ bool Swappable::TryHold(Holder holder, bool gives_way) {
 void Swappable::LetGo(Holder holder) noexcept {
   last_used_at.store(std::chrono::steady_clock::now(), std::memory_order_relaxed);
   const std::lock_guard lock(holders_lock_);
-  *std::find(holders_.rbegin(), holders_.rend(), holder) = holders_.back();
-  holders_.pop_back();
+  holders_.erase(std::find(holders_.rbegin(), holders_.rend(), holder).base() - 1);
 }
 
 bool Swappable::Has(Holder holder) {
@@ -63,6 +63,11 @@ bool Swappable::IsHeld(bool even_softly) {
   return std::ranges::any_of(holders_, [&](const Holder& holder) {
     return !holder.is_soft || (even_softly && !is_asleep);
   });
+}
+
+bool Swappable::HasHoldFromBefore(Deadline time) {
+  const std::lock_guard lock(holders_lock_);
+  return !holders_.empty() && holders_.front().since < time;
 }
 
 void Swappable::Keep(const Chunk& chunk) {

@@ -39,6 +39,7 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
   // Without the soft ones.
   std::ptrdiff_t CountHolds();
   bool IsHeld(bool even_softly = true);
+  bool HasHoldFromBefore(Deadline time);
   // The pages under a live chunk stay until it is freed. The caller has a hold.
   void Keep(const Chunk& chunk);
   bool IsKept(const Chunk& chunk);
@@ -78,10 +79,11 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
 
   const std::string title;
   const int rank;
-  std::atomic<bool> is_used = false;    // a swappable block has been entered
-  std::atomic<bool> is_closed = false;  // nothing leaves any more, as no block could bring it back
-  std::atomic<bool> is_asleep = false;  // or in transit
-  std::atomic<bool> is_wanted = false;  // by a waiter
+  std::atomic<bool> is_used = false;     // a swappable block has been entered
+  std::atomic<bool> is_closed = false;   // nothing leaves any more, as no block could bring it back
+  std::atomic<bool> is_asleep = false;   // or in transit
+  std::atomic<bool> is_wanted = false;   // by a waiter
+  std::atomic<bool> is_awaited = false;  // a block of its own waits to begin
   std::atomic<Deadline> last_used_at;
 
  private:
@@ -97,8 +99,8 @@ class Swappable : public std::enable_shared_from_this<Swappable> {
   const std::weak_ptr<StreamSet> streams_;
 
   SpinLock holders_lock_;
-  std::vector<Holder> holders_;
-  std::uint64_t holds_ = 0;  // that were ever taken
+  std::vector<Holder> holders_;  // the oldest first
+  std::uint64_t holds_ = 0;      // that were ever taken
 
   std::optional<GpuEvent> default_work_;
   Deadline default_marked_at_ = Deadline::min();

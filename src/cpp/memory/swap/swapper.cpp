@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <functional>
+#include <span>
 
 #include "memory/census.hpp"
 #include "stream/profiler.hpp"
@@ -94,11 +96,13 @@ class Swapper::Turn {
 
 void Swapper::Add(std::shared_ptr<Swappable> device) {
   const std::lock_guard lock(mutex_);
+  const std::lock_guard list_lock(devices_lock_);
   devices_.push_back(std::move(device));
 }
 
 void Swapper::Remove(const Swappable& device) {
   const std::lock_guard lock(mutex_);
+  const std::lock_guard list_lock(devices_lock_);
   std::erase_if(devices_, [&](const auto& each) { return each.get() == &device; });
 }
 
@@ -112,14 +116,44 @@ void Swapper::Prepare() {
   is_used_ = true;
 }
 
+bool Swapper::MayCrowd(Swappable& device) {
+  if (!device.is_used || device.IsHeld(false)) return false;
+  std::size_t bytes_to_come = device.CountTemporariesToCome();
+  bool has_company = false;
+  const std::lock_guard lock(devices_lock_);
+  for (const auto& other : devices_) {
+    if (other.get() == &device || !other->is_used || other->is_asleep) continue;
+    if (!other->is_awaited && !other->IsHeld(false)) continue;
+    has_company = true;
+    bytes_to_come += other->CountTemporariesToCome();
+  }
+  return has_company && bytes_to_come > 0;
+}
+
+void Swapper::LeaveRoomToWaiters(int rank, std::size_t nbytes) {
+  const Deadline enough = SteadyNow() + courtesy();
+  WaitUntil([&] {
+    const std::lock_guard lock(mutex_);
+    const Request* next = FindNext();
+    if (next == nullptr || SteadyNow() >= enough) return true;
+    const bool is_starving = next->rank == rank && SteadyNow() - next->since >= brief_courtesy();
+    if (next->rank >= rank && !is_starving) return true;
+    if (CountNeededBytes(*next) + nbytes <= gpu_->ReadFreeBytes()) return true;
+    // If its room has yet to be made, it may be waiting for the caller's block.
+    return !is_transferring_ && (CountLackingBytes(*next) > 0 || WouldCrowd(*next));
+  });
+}
+
 std::optional<std::string> Swapper::Serve(Request& request) {
-  if (request.wakes) Census::Reclaim(request.device->heap());  // what was freed need not come back
+  // What was freed need not come back.
+  if (request.wakes && request.device->is_asleep) Census::Reclaim(request.device->heap());
   const Place place(*this, queue_, request);
   Deadline reclaim_at = Deadline::min();
   for (Backoff backoff;; backoff.Pause()) {
     RefuseInForkedChild();
     std::unique_lock lock(mutex_);
-    if (request.wakes && request.device->TryHold(Holder(), false)) return std::nullopt;
+    const bool may_begin = request.wakes && !request.device->is_asleep && !WouldCrowd(request);
+    if (may_begin && request.device->TryHold(Holder(), false)) return std::nullopt;
     if (request.is_worth_retrying && request.is_worth_retrying()) return std::nullopt;
     if (!is_transferring_) {
       const Request* next = FindNext();
@@ -157,7 +191,8 @@ bool Swapper::TakeTurn(Request& request, std::unique_lock<std::mutex>& lock) {
   Turn turn(*this, lock);
   Transfer& transfer = *turn.transfer;
   if (!MakeRoom(request, transfer)) return false;
-  if (request.wakes) transfer.Bring(request.device->shared_from_this());
+  if (request.wakes && request.device->is_asleep)
+    transfer.Bring(request.device->shared_from_this());
   lock.unlock();
   // Somebody else took the room, or the driver refuses memory that it reports as free.
   const auto send_more = [&] {
@@ -215,9 +250,12 @@ std::size_t Swapper::CountMovableBytes(const Swappable* except) {
   return bytes;
 }
 
+std::size_t Swapper::CountNeededBytes(const Request& request) {
+  return request.spare_bytes + (request.wakes ? request.device->CountAwayBytes() : 0);
+}
+
 std::size_t Swapper::CountLackingBytes(const Request& request) const {
-  const std::size_t needed_bytes =
-      request.spare_bytes + (request.wakes ? request.device->CountAwayBytes() : 0);
+  const std::size_t needed_bytes = CountNeededBytes(request);
   return needed_bytes - std::min(needed_bytes, gpu_->ReadFreeBytes());
 }
 
@@ -235,8 +273,12 @@ bool Swapper::MayFit(const Request& request, const std::vector<Request*>& waiter
 }
 
 const Swapper::Request* Swapper::FindNext() const {
-  const auto next =
-      std::ranges::find_if(queue_, [&](const Request* each) { return MayFit(*each, queue_); });
+  const bool a_block_waits = std::ranges::any_of(queue_, &Request::IsInBlock);
+  const auto next = std::ranges::find_if(queue_, [&](const Request* each) {
+    // One that waits for blocks to end must not keep them from their room.
+    const bool steps_aside = a_block_waits && !each->IsInBlock() && WouldCrowd(*each);
+    return !steps_aside && MayFit(*each, queue_);
+  });
   return next == queue_.end() ? nullptr : *next;
 }
 
@@ -252,8 +294,7 @@ std::optional<std::string> Swapper::ExplainIfHopeless(Request& request) const {
     }
     return why;
   }
-  const auto last = std::find_if(queue_.rbegin(), queue_.rend(),
-                                 [](const Request* each) { return !each->blocked.empty(); });
+  const auto last = std::find_if(queue_.rbegin(), queue_.rend(), std::mem_fn(&Request::IsInBlock));
   if (last == queue_.rend() || *last != &request || FindNext() != nullptr) return std::nullopt;
   // A block that still runs may free its temporaries. But it may be waiting for one of the waiters.
   const auto has_running_block = [&](const auto& device) {
@@ -270,8 +311,9 @@ std::optional<std::string> Swapper::ExplainIfHopeless(Request& request) const {
 
 std::string Swapper::ExplainTimeout(const Request& request) const {
   std::string held;
-  for (const auto& device : InOrderOfLeaving(request)) {
-    if (device->IsHeld()) held += (held.empty() ? "" : " and ") + device->title;
+  for (const auto& device : devices_) {
+    if (device.get() == request.device || !device->IsHeld()) continue;
+    held += (held.empty() ? "" : " and ") + device->title;
   }
   return "It waited " + SecondsText(patience_) + " (swap_wait_s) for " +
          (held.empty() ? "other devices' work and swaps." : "the use() blocks of " + held + ".");
@@ -291,20 +333,32 @@ std::vector<std::shared_ptr<Swappable>> Swapper::InOrderOfLeaving(const Request&
 
 bool Swapper::WouldCrowd(const Request& request) const {
   if (!request.wakes || SteadyNow() - request.since >= courtesy()) return false;
-  std::size_t needed_bytes = request.device->CountAwayBytes();
-  std::size_t room_bytes = gpu_->ReadFreeBytes();
+  if (request.device->IsHeld(false)) return false;  // so its temporaries were allowed for
+  const bool even_softly = request.SparesCoroutines() && request.device->is_asleep;
+  // The waiters that are in blocks go ahead of one that is not, and so their blocks will end.
+  std::vector<Request*> waiters = queue_;
+  if (!request.IsInBlock()) std::erase_if(waiters, std::mem_fn(&Request::IsInBlock));
+  const std::span earlier(waiters.begin(), std::ranges::find(waiters, &request));
+
+  std::size_t needed_bytes =
+      request.device->CountAwayBytes() + request.device->CountTemporariesToCome();
+  std::size_t room_bytes = 0;
   bool waiting_helps = false;
   for (const auto& device : devices_) {
-    if (device.get() == request.device || device->IsHeld()) {
-      if (device->is_used) needed_bytes += device->CountTemporariesToCome();
-      waiting_helps = waiting_helps ||
-                      (device->IsHeld(request.SparesCoroutines()) &&
-                       !IsBlocked(*device, request, queue_) && device->CountMovableBytes() > 0);
-    } else {
+    if (device.get() == request.device) continue;
+    const auto begins_on_it = [&](const Request* each) { return each->BeginsOn(*device); };
+    const bool is_ahead = !request.IsInBlock() && std::ranges::any_of(earlier, begins_on_it);
+    if (!is_ahead && !device->IsHeld(even_softly)) {
       room_bytes += device->CountMovableBytes() + device->CountIdleBytes();
+    } else if (device->is_used) {
+      needed_bytes += device->CountTemporariesToCome();
+      // A block that has been open for so long, such as a trainer's, is not about to end.
+      const bool may_end = !device->HasHoldFromBefore(SteadyNow() - courtesy()) &&
+                           !IsBlocked(*device, request, waiters);
+      waiting_helps = waiting_helps || (may_end && device->CountMovableBytes() > 0);
     }
   }
-  return waiting_helps && needed_bytes > room_bytes;
+  return waiting_helps && needed_bytes > room_bytes + gpu_->ReadFreeBytes();
 }
 
 bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
@@ -331,7 +385,7 @@ bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
     if (count_missing() == 0 && !would_crowd) break;
     // All who waited for a model get their blocks before it leaves again.
     const auto is_about_to_hold = [&](const Request* each) {
-      return each->wakes && each->device == device.get() && !device->is_asleep;
+      return each->BeginsOn(*device) && !WouldCrowd(*each);
     };
     const auto idle = std::ranges::any_of(queue_, is_about_to_hold)
                           ? std::nullopt
@@ -366,10 +420,13 @@ bool Swapper::MakeRoom(Request& request, Transfer& transfer) {
 
 void Swapper::Want(Request& request, std::vector<const Swappable*> devices) {
   request.wanted = std::move(devices);
+  has_waiters_ = !queue_.empty();
   for (const auto& device : devices_) {
     const auto wants_it = [&](const Request* each) { return Lists(each->wanted, *device); };
     device->is_wanted =
         std::ranges::any_of(queue_, wants_it) || std::ranges::any_of(sleepers_, wants_it);
+    device->is_awaited =
+        std::ranges::any_of(queue_, [&](const Request* each) { return each->BeginsOn(*device); });
   }
 }
 

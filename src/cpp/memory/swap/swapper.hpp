@@ -33,6 +33,11 @@ class Swapper {
     std::thread::id thread = std::this_thread::get_id();
     std::vector<const Swappable*> wanted = {};  // which admit no new block that can wait
 
+    bool IsInBlock() const noexcept { return !blocked.empty(); }
+    // Whether it is for a block of that device, and needs no more copying.
+    bool BeginsOn(const Swappable& other) const noexcept {
+      return wakes && device == &other && !other.is_asleep;
+    }
     bool SparesCoroutines() const {
       return std::chrono::steady_clock::now() - since < spares_coroutines_for;
     }
@@ -48,6 +53,10 @@ class Swapper {
   // Call it before a device's first swappable allocation.
   void Prepare();
 
+  // False if a block of the device can begin without asking Serve. It never waits.
+  bool MayCrowd(Swappable& device);
+  // Call it before taking `nbytes` from the card, which may just have been freed for a waiter.
+  void LeaveRoomToWaiters(int rank, std::size_t nbytes);
   // Returns nothing once it is served, or else a sentence that says why not.
   std::optional<std::string> Serve(Request& request);
   // Sends all of a device's swappable memory to the host.
@@ -56,6 +65,7 @@ class Swapper {
   std::size_t CountMovableBytes(const Swappable* except);
 
   bool is_used() const noexcept { return is_used_; }
+  bool has_waiters() const noexcept { return has_waiters_; }
   // How long to hold back for others' sake. Not for good, as their blocks may be waiting for ours.
   std::chrono::nanoseconds courtesy() const noexcept { return patience_ / 2; }
   // The same where that is common, as in a thread pool.
@@ -69,6 +79,7 @@ class Swapper {
   class Turn;
 
   // Call these under the mutex.
+  static std::size_t CountNeededBytes(const Request& request);
   std::size_t CountLackingBytes(const Request& request) const;
   // Whether it could be served if every block ended, except those that `waiters` keep open.
   bool MayFit(const Request& request, const std::vector<Request*>& waiters) const;
@@ -77,7 +88,7 @@ class Swapper {
   bool MayOvertake(const Request& request, const Request* next) const;
   std::optional<std::string> ExplainIfHopeless(Request& request) const;
   std::vector<std::shared_ptr<Swappable>> InOrderOfLeaving(const Request& request) const;
-  // Whether a wake would leave the open blocks, and its own, too little room for their temporaries.
+  // Whether a new block would leave the open ones, and itself, too little room for temporaries.
   // They would then wait for each other, and one would fail.
   bool WouldCrowd(const Request& request) const;
   // Has idle devices sent out for what the request lacks. False if they are not enough.
@@ -92,8 +103,10 @@ class Swapper {
   const std::shared_ptr<SwapSpace> space_;
   const std::chrono::nanoseconds patience_;
   std::atomic<bool> is_used_ = false;
+  std::atomic<bool> has_waiters_ = false;
 
-  std::mutex mutex_;  // never held during a wait or a copy
+  std::mutex mutex_;       // never held during a wait or a copy
+  SpinLock devices_lock_;  // either lock will do to read the list, and a change takes both
   std::vector<std::shared_ptr<Swappable>> devices_;
   std::vector<Request*> queue_;  // the most urgent first, and then the oldest
   std::vector<Request*> sleepers_;

@@ -72,6 +72,17 @@ def bind(cupy: Any, block: Block) -> None:
         )
 
     _watch.use_in_this_thread(block, hook)
+    if block.swappable:
+        block.on_exit(_keep_fft_plans, cupy, block)
+
+
+def _keep_fft_plans(cupy: Any, block: Block) -> None:
+    """CuPy caches them for each thread, and uses them again in any block or none."""
+    with cupy.cuda.Device(block.device.gpu):
+        plans = [node.plan for _, node in cupy.fft.config.get_plan_cache()]
+    for plan in plans:
+        if isinstance(plan.work_area, cupy.cuda.MemoryPointer):
+            block.resources.lender.keep_on_card(plan.work_area.ptr)
 
 
 def current_handle(cupy: Any, gpu: int) -> int:

@@ -46,6 +46,7 @@ LEFT_OPEN = (
     "as a request's handler, with @device.use() instead."
 )
 _ONLY_LEGACY = {LEGACY_STREAM}
+_NEVER, _TO_OPEN_BLOCKS, _TO_WAITERS_TOO = range(3)  # the core's GivesWay
 _log = logging.getLogger("gpustream")
 
 
@@ -106,7 +107,10 @@ class Entry:
             outers.add(adapter.current_handle(library, gpu) or LEGACY_STREAM)
             binds_torch |= adapter.MODULE == "torch"
         # Whoever waits for this device's room may also be waiting for this thread or its parent.
-        gives_way = not blocks and self.parent is None and block.loop is None
+        if blocks or block.loop is not None:
+            gives_way = _NEVER
+        else:
+            gives_way = _TO_WAITERS_TOO if self.parent is None else _TO_OPEN_BLOCKS
         self._announce(block, watched, binds_torch, gives_way)
 
         in_capture = outers != _ONLY_LEGACY and any(map(block.core.is_capturing, outers))
@@ -135,13 +139,13 @@ class Entry:
             with contextlib.suppress(ClosedError):  # which the next step reports
                 block = Block(self, self.device, self.named, self.stream, self.wait, steps)
                 is_simulated = block.resources.card.description.simulated
-                self._announce(block, [] if is_simulated else survey()[1], None, False)
+                self._announce(block, [] if is_simulated else survey()[1], None, _NEVER)
             yield
         finally:
             core.undo_block(steps)
 
     def _announce(
-        self, block: Block, watched: Sequence[Library], binds_torch: bool | None, gives_way: bool
+        self, block: Block, watched: Sequence[Library], binds_torch: bool | None, gives_way: int
     ) -> None:
         if self.default:
             claim_default(block)
