@@ -74,7 +74,7 @@ def test_a_plan_with_errors_opens_nothing():
 
 
 def test_findings_are_left_to_the_report(caplog):
-    report = live.prove([Slice("9GiB", grow=True)] * 2, simulate="t4")
+    report = live.prove([Slice("2GiB"), Slice("14GiB", grow=True)], simulate="t4")
     assert "warning" in {finding.severity for finding in report.plan.findings}
     assert caplog.text == ""
 
