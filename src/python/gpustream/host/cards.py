@@ -50,7 +50,7 @@ class Gpu(NamedTuple):
 
     def holding(self, limit_bytes: int, usage: Usage) -> Holding:
         sizes = self.total_bytes, self.context_bytes, limit_bytes
-        return Holding(self.uuid, *sizes, simulated=self.simulated, **usage._asdict())
+        return Holding(self.uuid, *sizes, self.simulated, **vars(usage))
 
     def promised_bytes(self, records: Sequence[Record]) -> int:
         return sum(holding.promised_bytes for _, holding in self._holders(records))

@@ -45,7 +45,13 @@ class JobPart(Tenant):
             limit_bytes = self.limit_bytes(gpu)
             unmapped_bytes = max(0, limit_bytes - usage.reserved_bytes)
             unused_bytes = max(0, limit_bytes - usage.used_bytes)
-            report = unmapped_bytes, unused_bytes, usage.paused_ms, *usage[-2:]
+            report = (
+                unmapped_bytes,
+                unused_bytes,
+                usage.paused_ms,
+                usage.swapped_bytes,
+                usage.swap_outs,
+            )
             if self._reported.get(gpu) != report:
                 self._reported[gpu] = report
                 with contextlib.suppress(OutOfMemoryError):

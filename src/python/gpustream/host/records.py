@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from gpustream._util.sizes import MAX_SIZE_BYTES
 
@@ -22,36 +22,14 @@ _TYPES = {"str": str, "int": int, "bool": bool}
 _Flat = TypeVar("_Flat", "Holding", "Record", "Request")
 
 
-class Usage(NamedTuple):
-    """The fields of a Holding that its tenant measures."""
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What a tenant measures on one GPU. The first release wrote only the first two fields."""
 
     used_bytes: int = 0
-    reserved_bytes: int = 0
-    cap_bytes: int = 0
-    reserve_bytes: int = 0
-    processes: int = 1
-    peak_bytes: int = 0
-    paused_ms: int = 0
-    swapped_bytes: int = 0
-    swap_outs: int = 0
-
-
-@dataclass(frozen=True)
-class Holding:
-    """A tenant's part of one GPU."""
-
-    #: The card's UUID: ordinals differ from one process to the next.
-    gpu: str
-    total_bytes: int
-    context_bytes: int
-    #: What no other tenant may take, beside one context.
-    limit_bytes: int
-    used_bytes: int
     #: What it has taken from the driver: `used_bytes`, and its caches.
-    reserved_bytes: int
-    simulated: bool
-    # A release may have left the rest out.
-    #: A job's `--memory` and `--reserve`. A cap of 0 means that `limit_bytes` is both.
+    reserved_bytes: int = 0
+    #: A job's `--memory` and `--reserve`. A cap of 0 means that its limit is both.
     cap_bytes: int = 0
     reserve_bytes: int = 0
     #: How many of its processes have a context.
@@ -60,6 +38,19 @@ class Holding:
     paused_ms: int = 0
     swapped_bytes: int = 0
     swap_outs: int = 0
+
+
+@dataclass(frozen=True)
+class Holding(Usage):
+    """A tenant's part of one GPU."""
+
+    #: The card's UUID: ordinals differ from one process to the next.
+    gpu: str
+    total_bytes: int
+    context_bytes: int
+    #: What no other tenant may take, beside one context.
+    limit_bytes: int
+    simulated: bool
 
     @property
     def promised_bytes(self) -> int:
