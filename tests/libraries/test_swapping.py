@@ -32,7 +32,12 @@ def gpu():
 def card_with(runtime, room_mib):
     """The rest of the card is taken, on a GPU too."""
     import cupy
+    import torch
 
+    # What earlier tests left would otherwise come free in the middle, as a capture empties caches.
+    gc.collect()
+    torch.cuda.empty_cache()
+    cupy.get_default_memory_pool().free_all_blocks()
     free_mib = runtime.memory_stats()[0]["free_bytes"] // MIB
     taken = cupy.cuda.runtime.malloc((free_mib - room_mib) // 2 * 2 * MIB)
     try:
