@@ -11,13 +11,13 @@ import shlex
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from gpustream._util.sizes import MIB, format_size
 from gpustream._util.wording import excerpt
 from gpustream.errors import ConfigError, OutOfMemoryError
 from gpustream.host.cards import Gpu
 from gpustream.host.members import Member, ask_all
+from gpustream.host.part import Report
 from gpustream.host.records import Usage
 from gpustream.host.tenant import ReadFree, Tenant
 from gpustream.host.terms import PAGE_BYTES, RANKS, Terms
@@ -26,16 +26,6 @@ from gpustream.runtime.core import core
 # Above its reserve a job claims this much ahead, so that not every allocation reads the ledger.
 _STEP_BYTES = 256 * MIB
 _STEP_KEPT_S = 5.0
-
-
-class Report(NamedTuple):
-    """What a Runtime says of its part, all of which the page counts as held."""
-
-    unmapped_bytes: int
-    unused_bytes: int
-    paused_ms: int
-    swapped_bytes: int
-    swap_outs: int
 
 
 class Card:

@@ -29,8 +29,9 @@ from pathlib import Path
 
 from gpustream.errors import Error
 from gpustream.host.cards import Gpu
-from gpustream.host.job import Job, Report
+from gpustream.host.job import Job
 from gpustream.host.members import Member, ask_all
+from gpustream.host.part import Report
 from gpustream.host.preload import VARIABLE
 from gpustream.host.tenant import TICK_S
 from gpustream.host.terms import Terms

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -140,12 +140,12 @@ class Membership:
             self.settle()
 
     def measure(self) -> dict[Gpu, Usage]:
-        usage = {}
+        by_gpu = defaultdict[int, Counter[str]](Counter)
+        for ordinal, stats in self._peek():
+            by_gpu[ordinal].update(stats)
+        usage, open_devices = {}, self._open_devices()
         for ordinal, gpu in self._gpus.items():
-            sums = Counter[str]()
-            for each, stats in self._peek():
-                sums.update(stats if each == ordinal else {})
-            devices = [device for device in self._open_devices() if device.gpu == ordinal]
+            sums, devices = by_gpu[ordinal], [d for d in open_devices if d.gpu == ordinal]
             usage[gpu] = Usage(
                 used_bytes=sums["in_use_bytes"],
                 reserved_bytes=sums["reserved_bytes"] + sums["surplus_bytes"],

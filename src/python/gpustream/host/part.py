@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from gpustream.errors import OutOfMemoryError
 from gpustream.host.cards import Gpu
@@ -12,11 +13,21 @@ from gpustream.host.tenant import Owner, ReadFree, Tenant
 from gpustream.host.terms import Terms
 
 
+class Report(NamedTuple):
+    """What a Runtime says of its part, all of which the page counts as held."""
+
+    unmapped_bytes: int
+    unused_bytes: int
+    paused_ms: int
+    swapped_bytes: int
+    swap_outs: int
+
+
 class JobPart(Tenant):
     """Its limits are claimed from the job's keeper, and it has no file of its own in the ledger."""
 
     def __init__(self, owner: Owner) -> None:
-        self._reported: dict[Gpu, tuple[int, ...]] = {}
+        self._reported: dict[Gpu, Report] = {}
         super().__init__("a Runtime", Terms.decode(ask("terms")).priority, owner)
 
     def room(self, gpu: Gpu, read_free: ReadFree) -> int:
@@ -43,14 +54,12 @@ class JobPart(Tenant):
         self._open_ledger()  # for the boards
         for gpu, usage in self._owner.measure().items():
             limit_bytes = self.limit_bytes(gpu)
-            unmapped_bytes = max(0, limit_bytes - usage.reserved_bytes)
-            unused_bytes = max(0, limit_bytes - usage.used_bytes)
-            report = (
-                unmapped_bytes,
-                unused_bytes,
-                usage.paused_ms,
-                usage.swapped_bytes,
-                usage.swap_outs,
+            report = Report(
+                unmapped_bytes=max(0, limit_bytes - usage.reserved_bytes),
+                unused_bytes=max(0, limit_bytes - usage.used_bytes),
+                paused_ms=usage.paused_ms,
+                swapped_bytes=usage.swapped_bytes,
+                swap_outs=usage.swap_outs,
             )
             if self._reported.get(gpu) != report:
                 self._reported[gpu] = report
